@@ -152,6 +152,20 @@ double tightest_share(const HostResources& own, const std::vector<HostResources>
     return tightest;
 }
 
+// Those of `cpus` that lie on it.
+std::vector<int> cpus_on_node(int node, const std::vector<int>& cpus, const Path& root) {
+    std::vector<int> on_node =
+        parse_cpu_list(text_of(root / fmt::format("sys/devices/system/node/node{}/cpulist", node)));
+    std::erase_if(on_node, [&](int cpu) { return !holds(cpus, cpu); });
+    return on_node;
+}
+
+// 0 on a kernel without NUMA.
+size_t count_numa_nodes(const std::vector<int>& cpus, const Path& root) {
+    return std::ranges::count_if(parse_cpu_list(text_of(root / "sys/devices/system/node/online")),
+                                 [&](int node) { return !cpus_on_node(node, cpus, root).empty(); });
+}
+
 }  // namespace
 
 std::string host_name() {
@@ -208,6 +222,16 @@ int64_t share_of_memory(const HostResources& own, const std::vector<HostResource
     return static_cast<int64_t>(std::min(tightest_share(own, neighbours, &HostResources::memory), 1e18));
 }
 
+bool have_one_cache(const std::vector<int>& cpus, const Path& root) {
+    const Path caches = root / fmt::format("sys/devices/system/cpu/cpu{}/cache", cpus.front());
+    for (int index = 0;; ++index) {
+        const std::vector<int> sharers =
+            parse_cpu_list(text_of(caches / fmt::format("index{}/shared_cpu_list", index)));
+        if (sharers.empty()) return false;
+        if (std::ranges::includes(sharers, cpus)) return count_numa_nodes(cpus, root) <= 1;
+    }
+}
+
 std::optional<NumaNode> numa_node_to_bind(const std::string& pci_bus_id, const std::vector<int>& cpus,
                                           const Path& root) {
     std::string device = pci_bus_id;
@@ -215,30 +239,25 @@ std::optional<NumaNode> numa_node_to_bind(const std::string& pci_bus_id, const s
     const std::optional<double> id = first_number(text_of(root / "sys/bus/pci/devices" / device / "numa_node"));
     if (!id || *id < 0) return std::nullopt;
 
-    const auto own_cpus_on = [&](int node) {
-        std::vector<int> on_node =
-            parse_cpu_list(text_of(root / fmt::format("sys/devices/system/node/node{}/cpulist", node)));
-        std::erase_if(on_node, [&](int cpu) { return !holds(cpus, cpu); });
-        return on_node;
-    };
-    size_t nodes_spanned = 0;
-    for (const int node : parse_cpu_list(text_of(root / "sys/devices/system/node/online"))) {
-        nodes_spanned += own_cpus_on(node).empty() ? 0 : 1;
-    }
-    NumaNode node{static_cast<int>(*id), own_cpus_on(static_cast<int>(*id))};
+    const size_t nodes_spanned = count_numa_nodes(cpus, root);
+    NumaNode node{static_cast<int>(*id), cpus_on_node(static_cast<int>(*id), cpus, root)};
     // A mask within one node was chosen, and so was one that leaves the GPU's node far less than its share.
     if (nodes_spanned < 2 || 2 * node.cpus.size() * nodes_spanned < cpus.size()) return std::nullopt;
     return node;
 }
 
-// Failures are ignored: containers often forbid these calls, and they cost only speed.
-void bind_to(const NumaNode& node) {
+// Here and in bind_to(), failures are ignored: containers often forbid these calls, and they cost only speed.
+void confine_threads(const std::vector<int>& cpus) {
     std::array<cpu_set_t, most_cpus / CPU_SETSIZE> mask{};
-    for (const int cpu : node.cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
+    for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
     std::error_code error;
-    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task", error)) {
-        sched_setaffinity(std::stoi(task.path().filename()), sizeof(mask), mask.data());
+    for (std::filesystem::directory_iterator task("/proc/self/task", error), end; task != end; task.increment(error)) {
+        sched_setaffinity(std::stoi(task->path().filename()), sizeof(mask), mask.data());
     }
+}
+
+void bind_to(const NumaNode& node) {
+    confine_threads(node.cpus);
     // Preferred, not bound: an offloaded state that outgrows the node must spill over, not be killed.
     constexpr size_t word_bits = sizeof(uint64_t) * CHAR_BIT;
     std::vector<uint64_t> nodes(node.id / word_bits + 1);

@@ -36,6 +36,12 @@ HostResources survey_host(const Path& root = "/");
 int share_of_threads(const HostResources& own, const std::vector<HostResources>& neighbours = {});
 int64_t share_of_memory(const HostResources& own, const std::vector<HostResources>& neighbours = {});
 
+// Whether the CPUs share their last-level cache and a NUMA node, so that a thread loses little by moving among them.
+bool have_one_cache(const std::vector<int>& cpus, const Path& root = "/");
+
+// Moves all threads there.
+void confine_threads(const std::vector<int>& cpus);
+
 struct NumaNode {
     int id = 0;
     std::vector<int> cpus;

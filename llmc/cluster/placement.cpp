@@ -94,7 +94,7 @@ std::vector<int> assign_gpus(const std::vector<GpuView>& views, int gpus_per_nod
     return chosen;
 }
 
-Placement place_rank(Cluster& cluster, const std::vector<VisibleGpu>& gpus) {
+Placement place_rank(Cluster& cluster, const std::vector<VisibleGpu>& gpus, std::optional<int> threads) {
     const int gpu = choose_gpu(cluster, gpus);
     if (!gpus.empty()) {
         if (const auto node = numa_node_to_bind(gpus[gpu].pci_bus_id, survey_host().cpus)) bind_to(*node);
@@ -103,11 +103,15 @@ Placement place_rank(Cluster& cluster, const std::vector<VisibleGpu>& gpus) {
     const std::vector<Record> all = exchange_records(cluster, "resources", record_of(own));
     const std::vector<Member>& members = cluster.members();
     std::vector<HostResources> neighbours;
+    int index = 0;
     for (int rank = 0; rank < cluster.size(); ++rank) {
         if (rank == cluster.rank() || members[rank].machine != members[cluster.rank()].machine) continue;
         neighbours.push_back(resources_in(all[rank]));
+        index += rank < cluster.rank() ? 1 : 0;
     }
-    return {gpu, share_of_threads(own, neighbours), share_of_memory(own, neighbours)};
+    Placement placement{gpu, share_of_threads(own, neighbours), share_of_memory(own, neighbours)};
+    if (gpus.empty()) placement.rotation = cores_to_rotate(own, neighbours, index, threads.value_or(placement.threads));
+    return placement;
 }
 
 }  // namespace llmc

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "llmc/cluster/cluster.h"
+#include "llmc/cluster/core_rotation.h"
 
 namespace llmc {
 
@@ -15,15 +17,16 @@ struct VisibleGpu {
 };
 
 struct Placement {
-    int gpu = 0;             // an index into the visible GPUs
-    int threads = 1;         // the default of --threads
-    int64_t host_bytes = 0;  // this rank's share of the memory now available to its node and cgroups
+    int gpu = 0;                          // an index into the visible GPUs
+    int threads = 1;                      // the default of --threads
+    int64_t host_bytes = 0;               // this rank's share of the memory now available to its node and cgroups
+    std::optional<SharedCores> rotation;  // the cores that it should take turns on
 };
 
 // All ranks call it together, before they make their backends; `gpus` is empty for --device cpu. Binds a rank that its
 // launcher left unbound to its GPU's NUMA node. Throws an InputError if two ranks would share a GPU, or if only some
-// ranks have one.
-Placement place_rank(Cluster& cluster, const std::vector<VisibleGpu>& gpus);
+// ranks have one. `threads` is --threads.
+Placement place_rank(Cluster& cluster, const std::vector<VisibleGpu>& gpus, std::optional<int> threads);
 
 // One rank's view of its host's GPUs.
 struct GpuView {

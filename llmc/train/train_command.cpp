@@ -150,6 +150,8 @@ ExitStatus train_command(const Options& options, Cluster& cluster, Machine& mach
     Trainer trainer({options, source, job, engine, cluster, time_limit, pointer(folder), pointer(reporter),
                      pointer(profiler), machine.gpu_status},
                     start);
+    std::optional<CoreRotation> rotation;
+    if (machine.placement.rotation) rotation.emplace(*machine.placement.rotation);
     const ExitStatus status = trainer.run();
     if (profiler) report_profile(*profiler, options);
     return status;

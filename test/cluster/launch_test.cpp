@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "llmc/base/clock.h"
 #include "llmc/base/network.h"
 #include "llmc/base/numbers.h"
 #include "llmc/cluster/host.h"
@@ -210,6 +211,60 @@ TEST_F(FakeHost, OnlyAnUnboundRankMovesToItsGpusNode) {
     for (const char* chosen : {"0-7", "8-15", "3", "0-8,16-23"}) EXPECT_EQ(binding("0000:af:00.0", chosen), "none");
     EXPECT_EQ(binding("0000:01:00.0", "0-31"), "none");
     EXPECT_EQ(binding("0000:02:00.0", "0-31"), "none");
+}
+
+TEST_F(FakeHost, RanksRotateOnlyOnCoresThatTheyFillAndThatShareACache) {
+    write({{"sys/devices/system/cpu/cpu0/cache/index0/shared_cpu_list", "0,8"},
+           {"sys/devices/system/cpu/cpu0/cache/index1/shared_cpu_list", "0-3,8-11"}});
+    const auto rotates = [&](const std::string& own, const std::vector<std::string>& others, int threads) {
+        std::vector<HostResources> neighbours;
+        std::ranges::transform(others, std::back_inserter(neighbours), [&](const auto& cpus) { return survey(cpus); });
+        return cores_to_rotate(survey(own), neighbours, 0, threads, folder).has_value();
+    };
+    EXPECT_TRUE(rotates("0-3,8-11", {"0-3,8-11"}, 4));
+    EXPECT_TRUE(rotates("0-2", {"0-2", "0-2"}, 1));
+    EXPECT_FALSE(rotates("0-3", {}, 4)) << "alone";
+    EXPECT_FALSE(rotates("0-3", {"0-3"}, 1)) << "cores to spare";
+    EXPECT_FALSE(rotates("0-3", {"0-3"}, 4)) << "too few cores";
+    EXPECT_FALSE(rotates("0-1", {"2-3"}, 1)) << "bound by the launcher";
+    EXPECT_FALSE(rotates("0-7", {"0-7"}, 4)) << "two caches";
+    EXPECT_FALSE(rotates("4-5", {"4-5"}, 1)) << "caches unknown";
+    write({{"sys/devices/system/node/online", "0-1"},
+           {"sys/devices/system/node/node0/cpulist", "0-1"},
+           {"sys/devices/system/node/node1/cpulist", "2-3"}});
+    EXPECT_TRUE(rotates("0-1", {"0-1"}, 1));
+    EXPECT_FALSE(rotates("0-3", {"0-3"}, 2)) << "two NUMA nodes";
+}
+
+TEST(CoreRotation, EachTurnUsesEveryCoreOnceAndSoDoesEachRank) {
+    const std::vector<int> cpus = parse_cpu_list("0-5,16-21");
+    for (const int ranks : {2, 3, 4, 12}) {
+        for (int fixed = 0; fixed < ranks; ++fixed) {
+            std::vector<int> of_turn, of_rank;
+            for (int other = 0; other < ranks; ++other) {
+                constexpr int64_t late = 7'200'000'001;
+                for (const int cpu : SharedCores{cpus, ranks, other}.share_in(late + fixed)) of_turn.push_back(cpu);
+                for (const int cpu : SharedCores{cpus, ranks, fixed}.share_in(late + other)) of_rank.push_back(cpu);
+            }
+            EXPECT_THAT(of_turn, testing::UnorderedElementsAreArray(cpus));
+            EXPECT_THAT(of_rank, testing::UnorderedElementsAreArray(cpus));
+        }
+    }
+}
+
+TEST(CoreRotation, MovesRunningThreadsAndThenFreesThem) {
+    const std::vector<int> before = survey_host().cpus;
+    const auto comes_to = [](int cpu) {
+        const double deadline = now_seconds() + 60;
+        while (survey_host().cpus != std::vector{cpu} && now_seconds() < deadline) usleep(1000);
+        return now_seconds() < deadline;
+    };
+    {
+        const CoreRotation rotation({before, static_cast<int>(before.size()), 0});
+        EXPECT_TRUE(comes_to(before.front()));
+        EXPECT_TRUE(comes_to(before.at(1 % before.size())));
+    }
+    EXPECT_EQ(survey_host().cpus, before);
 }
 
 TEST(Host, BindingMovesThreadsThatAlreadyRun) {
