@@ -4,6 +4,11 @@
 #include <utility>
 
 namespace llmc {
+namespace {
+
+constexpr int64_t norm_alignment = 64;  // elements: enough for the widest loads
+
+}  // namespace
 
 GradientShards::GradientShards(const Device& device, Arena& arena, Network& network, const ParamLayout& layout,
                                const StoreSettings& settings, std::vector<bool> resident)
@@ -95,10 +100,13 @@ void GradientShards::complete(int unit, const Tensor& shard, const Tensor& squar
     network_.replicas.all_reduce(shard.slice(0, split_end));
     network_.copies.all_reduce(shard.slice(split_end, end - split_end));
 
+    // Each replica measures a stretch of the shard, or all would wait for the one that measured it.
     const int64_t counted = mesh.tp.index == 0 ? end : split_end;
-    if (mesh.replicas.index == 0 && counted > 0) {
-        device_.launch(Stream::reduce,
-                       Sum{.total = squared_norm, .in = shard.slice(0, counted), .squares = true, .accumulate = true});
+    const int64_t stretch = round_up(ceil_div(counted, mesh.replicas.size), norm_alignment);
+    const int64_t first = mesh.replicas.index * stretch;
+    if (first < counted) {
+        const Tensor own = shard.slice(first, std::min(stretch, counted - first));
+        device_.launch(Stream::reduce, Sum{.total = squared_norm, .in = own, .squares = true, .accumulate = true});
     }
 }
 
