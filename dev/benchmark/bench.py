@@ -3,15 +3,15 @@
 import json
 import shutil
 import sys
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
 from .jobs import GPT2_124M, Job
-from .watch import Run, output_of, watch
+from .slicing import Program, step_seconds_in_slices
+from .watch import Run, median_step_seconds, output_of, watch
 
 # glibc then keeps freed memory, which spares PyTorch some 300,000 page faults a step.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "99999999999"}
@@ -55,6 +55,18 @@ class Bench:
                 runs[name].append(run())
         return runs
 
+    def side_by_side(self, label: str, *contenders: Sequence[Program]) -> list[list[float]]:
+        """Each contender's seconds a step, in each round. A GPU cannot be stopped, so there they take whole turns."""
+        rounds = []
+        for round_number in range(1, self.rounds + 1):
+            print(f"  round {round_number} of {self.rounds}: {label}", file=sys.stderr, flush=True)
+            if self.on_gpu:
+                runs = [watch(p.command, self.steps + 1, self.folder, True, p.environment) for (p,) in contenders]
+                rounds.append([median_step_seconds([run]) for run in runs])
+            else:
+                rounds.append(step_seconds_in_slices(contenders, self.steps, self.folder))
+        return [list(own) for own in zip(*rounds, strict=True)]
+
     def token_file(self, job: Job, count: int = 1 << 22) -> Path:
         path = self.folder / f"tokens_{job.model.vocabulary}_{count}.bin"
         if not path.exists():
@@ -82,12 +94,8 @@ class Bench:
     def train_llm(self, job: Job, *options: object, steps: int | None = None) -> Run:
         return watch(self.train_llm_command(job, *options), steps or self.steps + 1, self.folder, self.on_gpu, {})
 
-    def slower_of_two(self, job: Job, *options: object) -> Run:
-        """Of two runs of train_llm at once."""
-        command = self.train_llm_command(job, *options)
-        with ThreadPoolExecutor(2) as pool:
-            runs = pool.map(lambda _: watch(command, self.steps + 1, self.folder, self.on_gpu, {}), range(2))
-            return max(runs, key=lambda run: sum(run.step_seconds()))
+    def train_llm_program(self, job: Job, *options: object) -> Program:
+        return Program(self.train_llm_command(job, *options))
 
     def saved_model(self, job: Job) -> Path:
         """The output folder of a run of one step."""
@@ -109,8 +117,20 @@ class Bench:
         command = self.torch_command("torch_kernels", job, self.threads, what, *arguments)
         return parse_rates(output_of(command, PYTHON_ENVIRONMENT | TUNED_ALLOCATOR))
 
+    def kernel_command(self, what: str, *sizes: int) -> list[str]:
+        return words(self.binary.with_name("benchmark_kernels"), what, self.threads, *sizes)
+
     def kernel_rates(self, what: str, *sizes: int) -> dict[str, float]:
-        return parse_rates(output_of(words(self.binary.with_name("benchmark_kernels"), what, self.threads, *sizes)))
+        return parse_rates(output_of(self.kernel_command(what, *sizes)))
+
+    def matmul_programs(self, job: Job, repeats: int) -> list[Program]:
+        """Ours and PyTorch's. A step is the three products of each of a block's weights, so many times in a row."""
+        sizes = [size for weight in job.model.block_weights() for size in weight]
+        pytorch = self.torch_command("torch_kernels", job, self.threads, "matmul", repeats)
+        return [
+            Program(self.kernel_command("matmul", repeats, job.rank_tokens, *sizes)),
+            Program(pytorch, PYTHON_ENVIRONMENT | TUNED_ALLOCATOR),
+        ]
 
     def llmc_can_run(self, job: Job) -> bool:
         if self.llmc is None or job.ranks > 1 or job.model.family != "gpt2" or self.tiny:

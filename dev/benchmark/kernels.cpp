@@ -1,10 +1,14 @@
-// Times the CPU backend's kernels alone, for the benchmark's limits. It prints a name and a rate on each line.
+// Runs the CPU backend's kernels alone, for the benchmark's limits.
 //
-//   benchmark_kernels adamw THREADS PARAMETERS            parameters a second
-//   benchmark_kernels matmul THREADS TOKENS (OUT IN)...   FLOP a second, over the three products of these weights
+//   benchmark_kernels adamw THREADS PARAMETERS
+//       prints a name and the parameters a second on each line
+//   benchmark_kernels matmul THREADS REPEATS TOKENS (OUT IN)...
+//       prints step lines until it is ended: a step is the three products of these weights, each REPEATS times
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -12,7 +16,6 @@
 #include "llmc/backend/cpu/cpu_backend.h"
 #include "llmc/base/clock.h"
 #include "llmc/base/random.h"
-#include "llmc/device/footprint.h"
 #include "llmc/device/scratch.h"
 
 namespace llmc {
@@ -112,10 +115,9 @@ void time_adamw(Backend& backend, int threads, int64_t count) {
     }
 }
 
-void time_matmuls(Backend& backend, const BackendSettings& settings, const std::vector<int64_t>& sizes) {
+void multiply_endlessly(Backend& backend, const BackendSettings& settings, int64_t times, std::span<int64_t> sizes) {
     const Event done = backend.create_event(false);
     std::vector<Matmul> products;
-    double flops = 0;
     for (size_t i = 1; i + 1 < sizes.size(); i += 2) {
         const Tensor x = random_tensor(backend, DType::f32, sizes[0], sizes[i + 1]);
         const Tensor y = random_tensor(backend, DType::f32, sizes[0], sizes[i]);
@@ -127,16 +129,16 @@ void time_matmuls(Backend& backend, const BackendSettings& settings, const std::
              {Matmul{Matmul::Form::forward, like(y), x, w}, Matmul{Matmul::Form::input_gradient, like(x), y, w},
               Matmul{Matmul::Form::weight_gradient, like(w), y, x}}) {
             backend.reserve_scratch(Stream::compute, cpu_scratch_bytes(op, settings));
-            flops += Footprint(op).flops;
-            products.push_back(op);
+            products.insert(products.end(), times, op);
         }
     }
-    const auto multiply = [&] {
+    for (int64_t step = 1;; ++step) {
         for (const Matmul& op : products) backend.launch(Stream::compute, op);
         backend.record(done, Stream::compute);
         backend.synchronize(done);
-    };
-    fmt::print("matmul {}\n", flops / median_seconds({multiply})[0]);
+        fmt::print("step {}\n", step);
+        std::fflush(stdout);
+    }
 }
 
 }  // namespace
@@ -154,6 +156,6 @@ int main(int argc, char** argv) {
     if (argv[1] == std::string_view("adamw")) {
         llmc::time_adamw(*backend, settings.threads, sizes[0]);
     } else {
-        llmc::time_matmuls(*backend, settings, sizes);
+        llmc::multiply_endlessly(*backend, settings, sizes[0], std::span(sizes).subspan(1));
     }
 }

@@ -10,6 +10,7 @@ from functools import partial
 from . import report
 from .bench import Bench
 from .jobs import GPT2_124M, SPEED_JOBS, Job
+from .slicing import Program
 from .watch import Run, median_step_seconds
 
 OURS = "train_llm"
@@ -30,31 +31,41 @@ def contenders(bench: Bench, job: Job) -> dict[str, tuple[str, Callable[[], Run]
     return chosen
 
 
-def limit(bench: Bench, job: Job) -> tuple[float, str]:
+def gpu_floor(bench: Bench, job: Job) -> tuple[float, str]:
     """The seconds that a step would take if nothing but the unavoidable took any, and a label."""
-    rates = bench.torch_rates(job, "limit")
-    if bench.on_gpu:
-        return rates["seconds"], f"floor (copy: {rates['copy'] / 1e12:.2f} TB/s)"
-    sizes = [size for weight in job.model.block_weights() for size in weight]
-    matmul = max(rates["matmul"], bench.kernel_rates("matmul", job.rank_tokens, *sizes)["matmul"])
+    rates = bench.torch_rates(job, "floor")
+    return rates["seconds"], f"floor (copy: {rates['copy'] / 1e12:.2f} TB/s)"
+
+
+def cpu_limit(bench: Bench, job: Job) -> tuple[float, str, float]:
+    """As gpu_floor(), and the seconds of train_llm's step, which ran side by side with the GEMMs."""
+    repeats = 4  # the limit should not count the wait for operands
+    gemms = [[program] for program in bench.matmul_programs(job, repeats)]
+    rounds = bench.side_by_side("the limit", [bench.train_llm_program(job)], *gemms)
+    step, *gemm_steps = map(statistics.mean, rounds)
+    flops = repeats * 6 * job.rank_tokens * sum(rows * cols for rows, cols in job.model.block_weights())
+    matmul = flops / min(gemm_steps)
     parameters = job.model.matrix_parameters()
     update = max(rate for name, rate in bench.kernel_rates("adamw", parameters).items() if name.endswith("fp32"))
-    return job.flops() / matmul + parameters / update, f"limit (GEMM: {matmul / 1e9:.0f} GFLOP/s)"
+    return job.flops() / matmul + parameters / update, f"limit (GEMM: {matmul / 1e9:.0f} GFLOP/s)", step
 
 
 def against_peers(bench: Bench, name: str) -> None:
     job = bench.sized(SPEED_JOBS[bench.device][name])
     chosen = contenders(bench, job)
-    limit_before = limit(bench, job)
+    floor_before = gpu_floor(bench, job) if bench.on_gpu else None
     runs = bench.in_turns({key: run for key, (_, run) in chosen.items()})
-    limit_seconds, limit_label = min(limit_before, limit(bench, job))
     seconds = {key: median_step_seconds(own) for key, own in runs.items()}
+    if floor_before:
+        limit_seconds, limit_label, step = *min(floor_before, gpu_floor(bench, job)), seconds[OURS]
+    else:
+        limit_seconds, limit_label, step = cpu_limit(bench, job)
     memory = {key: max(run.peak_bytes for run in own) for key, own in runs.items()}
     rows = [
         [label, f"{job.tokens / seconds[key]:,.0f}", report.mib(memory[key]), f"{seconds[key] / seconds[OURS]:.2f}"]
         for key, (label, _) in chosen.items()
     ]
-    rows.append([limit_label, f"{job.tokens / limit_seconds:,.0f}", "", f"{limit_seconds / seconds[OURS]:.2f}"])
+    rows.append([limit_label, f"{job.tokens / limit_seconds:,.0f}", "", f"{limit_seconds / step:.2f}"])
     report.table(job.title(), ["", "Tokens/s", "Peak MiB a rank", "train_llm's speed against it"], rows)
 
     rival = "eager" if job.ranks > 1 else "compile" if bench.on_gpu else "tuned"
@@ -62,7 +73,7 @@ def against_peers(bench: Bench, name: str) -> None:
         report.ratio(f"speed against {chosen[rival][0]}", seconds[rival] / seconds[OURS], least=job.speed_target)
     if "eager" in runs:
         report.ratio(f"memory against {chosen['eager'][0]}", memory[OURS] / memory["eager"], most=job.memory_target)
-    report.ratio("step against the limit", seconds[OURS] / limit_seconds, most=1.15)
+    report.ratio("step against the limit", step / limit_seconds, most=1.15)
 
 
 @dataclass(frozen=True)
@@ -71,29 +82,42 @@ class Variant:
 
     name: str
     tokens: int  # a step
-    run: Callable[[], Run]
+    programs: list[Program]  # that run at once; the slowest counts
     least: float | None = None  # its target, against the first variant's speed
 
 
 def compare_speeds(bench: Bench, title: str, variants: list[Variant]) -> None:
-    runs = bench.in_turns({variant.name: variant.run for variant in variants})
-    speeds, rows = {}, []
-    for variant in variants:
-        speeds[variant] = variant.tokens / median_step_seconds(runs[variant.name])
-        by_round = " ".join(f"{variant.tokens / median_step_seconds([run]):,.0f}" for run in runs[variant.name])
-        rows.append([variant.name, f"{speeds[variant]:,.0f}", by_round])
-    report.table(title, ["", "Tokens/s", "In each round"], rows)
+    """The first variant runs beside each of the others in turn, since they might not all fit in memory."""
     first, *others = variants
+    seconds: dict[str, list[float]] = {first.name: []}
+    ratios = {}
     for variant in others:
-        report.ratio(f"{variant.name} against {first.name}", speeds[variant] / speeds[first], least=variant.least)
+        beside, seconds[variant.name] = bench.side_by_side(variant.name, first.programs, variant.programs)
+        seconds[first.name] += beside
+        ratios[variant.name] = [
+            variant.tokens / own / (first.tokens / other)
+            for own, other in zip(seconds[variant.name], beside, strict=True)
+        ]
+    rows = [
+        [
+            variant.name,
+            f"{variant.tokens / statistics.mean(seconds[variant.name]):,.0f}",
+            " ".join(f"{variant.tokens / own:,.0f}" for own in seconds[variant.name]),
+            " ".join(f"{ratio:.2f}" for ratio in ratios.get(variant.name, [])),
+        ]
+        for variant in variants
+    ]
+    report.table(title, ["", "Tokens/s", "In each round", f"Against {first.name}"], rows)
+    for variant in others:
+        report.ratio(f"{variant.name} against {first.name}", statistics.mean(ratios[variant.name]), least=variant.least)
 
 
 def precision(bench: Bench) -> None:
     """bf16 against fp32"""
     job = bench.sized(SPEED_JOBS[bench.device]["gpt2"])
     variants = [
-        Variant("fp32", job.tokens, partial(bench.train_llm, job, "--dtype", "fp32")),
-        Variant("bf16", job.tokens, partial(bench.train_llm, job, "--dtype", "bf16"), least=0.9),
+        Variant("fp32", job.tokens, [bench.train_llm_program(job, "--dtype", "fp32")]),
+        Variant("bf16", job.tokens, [bench.train_llm_program(job, "--dtype", "bf16")], least=0.9),
     ]
     compare_speeds(bench, job.title(), variants)
 
@@ -102,12 +126,13 @@ def scaling(bench: Bench) -> None:
     """two ranks against one, at the default stage and at stage 3, with one thread and the same batch on each"""
     job = bench.sized(SPEED_JOBS[bench.device]["sharded"])
     alone = replace(job, ranks=1)
-    variants = [Variant("one rank", alone.tokens, partial(bench.train_llm, alone, "--threads", 1))]
+    one_rank = bench.train_llm_program(alone, "--threads", 1)
+    variants = [Variant("one rank", alone.tokens, [one_rank])]
     for stage in (0, 3):
-        run = partial(bench.train_llm, job, "--threads", 1, "-z", stage)
-        variants.append(Variant(f"two ranks at stage {stage}", job.tokens, run, least=1.9))
+        two_ranks = bench.train_llm_program(job, "--threads", 1, "-z", stage)
+        variants.append(Variant(f"two ranks at stage {stage}", job.tokens, [two_ranks], least=1.9))
     if not bench.on_gpu:  # cores share a cache, memory and a power limit, so even this may fall short of twice
-        variants.append(Variant("two separate runs", job.tokens, partial(bench.slower_of_two, alone, "--threads", 1)))
+        variants.append(Variant("two separate runs", job.tokens, [one_rank, one_rank]))
     compare_speeds(bench, f"{alone.title()} on each rank, with one thread", variants)
 
 

@@ -1,5 +1,6 @@
-"""Times PyTorch's kernels alone, for the limits. It prints a name and a figure on each line."""
+"""Times PyTorch's kernels alone, for the limits. It prints a name and a figure on each line, or step lines."""
 
+import itertools
 import statistics
 import sys
 import time
@@ -28,15 +29,19 @@ def seconds_for(body: Callable[[], object], device: str) -> float:
     return statistics.median(times)
 
 
-def matmul_seconds(tokens: int, weights: list[tuple[int, int]], device: str) -> float:
+def products_of(tokens: int, weights: list[tuple[int, int]], device: str) -> list[Callable[[], object]]:
     """The forward product and both gradients, of each weight."""
     random = partial(torch.randn, device=device, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
-    total = 0.0
+    products: list[Callable[[], object]] = []
     for rows, cols in weights:
         x, y, w = random(tokens, cols), random(tokens, rows), random(rows, cols)
         for a, b, like in ((x, w.T, y), (y, w, x), (y.T, x, w)):
-            total += seconds_for(partial(torch.mm, a, b, out=torch.empty_like(like)), device)
-    return total
+            products.append(partial(torch.mm, a, b, out=torch.empty_like(like)))
+    return products
+
+
+def matmul_seconds(tokens: int, weights: list[tuple[int, int]], device: str) -> float:
+    return sum(seconds_for(product, device) for product in products_of(tokens, weights, device))
 
 
 def cudnn_attention_seconds(job: Job) -> float:
@@ -67,10 +72,12 @@ def gpu_floor(job: Job) -> dict[str, float]:
     return {"seconds": model.layers * block + head + traffic / copy_rate, "copy": copy_rate}
 
 
-def cpu_matmul_rate(job: Job) -> dict[str, float]:
-    weights = job.model.block_weights()
-    flops = 6 * job.rank_tokens * sum(rows * cols for rows, cols in weights)
-    return {"matmul": flops / matmul_seconds(job.rank_tokens, weights, "cpu")}
+def multiply_endlessly(job: Job, repeats: int) -> None:
+    products = products_of(job.rank_tokens, job.model.block_weights(), "cpu")
+    for step in itertools.count(1):
+        for product, _ in itertools.product(products, range(repeats)):
+            product()
+        print("step", step, flush=True)
 
 
 def cpu_adamw_rates(count: int) -> dict[str, float]:
@@ -88,13 +95,12 @@ def cpu_adamw_rates(count: int) -> dict[str, float]:
 
 
 def main() -> None:
-    described, device, threads, what, *sizes = sys.argv[1:]
+    described, _, threads, what, *sizes = sys.argv[1:]
     job = job_from_json(described)
     torch.set_num_threads(int(threads))
-    if what == "adamw":
-        figures = cpu_adamw_rates(int(sizes[0]))
-    else:
-        figures = gpu_floor(job) if device == "cuda" else cpu_matmul_rate(job)
+    if what == "matmul":
+        multiply_endlessly(job, int(sizes[0]))
+    figures = cpu_adamw_rates(int(sizes[0])) if what == "adamw" else gpu_floor(job)
     for name, figure in figures.items():
         print(name, figure)
 

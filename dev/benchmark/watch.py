@@ -12,8 +12,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MIB = 1 << 20
+STEP_LINE = re.compile(r"step +\d")
 
 
 class RunFailed(Exception):
@@ -68,7 +70,7 @@ def output_of(command: Sequence[str], environment: Mapping[str, str] | None = No
     return done.stdout
 
 
-def end_family(process: "subprocess.Popen[str]") -> None:
+def end_family(process: "subprocess.Popen[Any]") -> None:
     family = with_descendants(process.pid)
     for pid in family:
         with contextlib.suppress(ProcessLookupError):
@@ -91,7 +93,7 @@ def watch(command: Sequence[str], steps: int, folder: Path, on_gpu: bool, enviro
         try:
             for line in process.stdout:
                 output += line
-                if re.match(r"step +\d", line):
+                if STEP_LINE.match(line):
                     ends.append((time.monotonic() - start, line))
                 if len(ends) == steps:
                     resident = max(status_number(pid, "VmHWM") for pid in with_descendants(process.pid)) * 1024

@@ -5,7 +5,9 @@ import re
 import sys
 
 from benchmark.jobs import GPT2_124M, SMOLLM2_135M, Job
+from benchmark.slicing import Program, step_seconds_in_slices
 from harness import BINARY, ROOT, must_fail, must_succeed, plan
+from jobs import process_status
 
 COMMAND = [sys.executable, "-m", "benchmark", "--binary", BINARY, "--device", "cpu", "--tiny", "--rounds", 1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT / "dev")}
@@ -33,6 +35,33 @@ def test_the_measurements_of_train_llm_alone():
     assert figures(report, "-np 4 --tp 4")[0] > 1
     for variant in ("two ranks at stage 0", "two ranks at stage 3", "two separate runs"):
         assert f"- {variant} against one rank: " in report
+
+
+# A step ends once the program has been running for so long: a gap between two ticks is time that it was stopped for.
+TICKER = """
+import os, sys, time
+name, seconds = sys.argv[1], float(sys.argv[2])
+log, ran, last = os.open("ticks", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 0, time.monotonic()
+open(name, "w").write(str(os.getpid()))
+while True:
+    time.sleep(0.01)
+    os.write(log, name.encode())
+    now = time.monotonic()
+    ran, last = ran + min(now - last, 0.02), now
+    if ran >= seconds:
+        ran = 0
+        print("step 1", flush=True)
+"""
+
+
+def test_contenders_in_slices_run_one_at_a_time_and_leave_nothing_running(tmp_path):
+    programs = {name: Program([sys.executable, "-c", TICKER, name, "0.6"]) for name in "abc"}
+    seconds = step_seconds_in_slices([[programs["a"]], [programs["b"], programs["c"]]], 2, tmp_path)
+    assert len(seconds) == 2 and min(seconds) > 0
+    turns = re.findall("a+|[bc]+", (tmp_path / "ticks").read_text())
+    assert len(turns) >= 6
+    assert len(turns) < sum(map(len, turns)) / 5, "contenders that ran together would alternate at every tick"
+    assert not any(process_status(int((tmp_path / name).read_text())) for name in "abc")
 
 
 def test_a_failed_run_is_reported_and_the_rest_go_on(tmp_path):
