@@ -82,6 +82,13 @@ private:
         return {b_.from(k, col), depth_at(k), cols_at(col), steps};
     }
 
+    // With AVX-512, a tile's row is two cache lines long.
+    static HWY_INLINE void prefetch_tile(Matrix tile) {
+        for (int64_t col = 0; col < tile_cols; col += cache_line_floats) {
+            for (int64_t row = 0; row < tile_rows; ++row) __builtin_prefetch(tile[row].from(col).data, 1);
+        }
+    }
+
     template <int64_t RowStep, int64_t DepthStep>
     HWY_NOINLINE void multiply_strip(int64_t k, int64_t first_col, const Destination destination) const {
         const int64_t depth = depth_at(k);
@@ -97,7 +104,7 @@ private:
             const float* b = packed_b_;
             for (int64_t col = 0; col < cols; col += tile_cols, b += b_panel) {
                 const Destination tile = destination.from(row, col);
-                for (int64_t i = 0; i < tile_rows; ++i) __builtin_prefetch(tile.to[i].data, 1);
+                prefetch_tile(tile.to);
                 next_rows.step();
                 next_a.step();
                 next_b.step();
