@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "llmc/base/clock.h"
 #include "llmc/device/arena.h"
 #include "llmc/device/device.h"
 #include "llmc/device/footprint.h"
@@ -12,6 +13,8 @@ namespace llmc {
 namespace {
 
 constexpr int64_t most_profiled_steps = 3;
+// For each limit: clocks take a while to rise, and new threads to spread over the cores.
+constexpr double limit_seconds = 0.5;
 
 const char* profiled_name(const Op& op, const Footprint& footprint) {
     const auto* matmul = std::get_if<Matmul>(&op);
@@ -37,9 +40,14 @@ Profiler::Profiler(Backend& backend, DType dtype, const BackendSettings& setting
     fill_randomly(device, factor);
     const Matmul matmul{Matmul::Form::forward, square(), factor, factor};
     profile_.peak_flops = best_rate(matmul, Footprint(matmul).flops, settings);
-    const Copy copy{vector(), vector()};
-    device.launch(Zero{copy.from});
-    profile_.peak_bytes = best_rate(copy, static_cast<double>(Footprint(copy).bytes), settings);
+    const Tensor to = vector(), from = vector();
+    device.launch(Zero{from});
+    // A CPU reads whatever it writes, and only the copy that adds gets credit for that.
+    for (const bool accumulate : {false, true}) {
+        const Copy copy{.to = to, .from = from, .accumulate = accumulate};
+        const double rate = best_rate(copy, static_cast<double>(Footprint(copy).bytes), settings);
+        profile_.peak_bytes = std::max(profile_.peak_bytes, rate);
+    }
 }
 
 Event Profiler::stamp(Stream stream) {
@@ -52,10 +60,12 @@ double Profiler::best_rate(const Op& op, double work, const BackendSettings& set
     backend_.reserve_scratch(Stream::compute, scratch_bytes(info().kind, op, settings));
     if (const auto* matmul = std::get_if<Matmul>(&op)) backend_.tune(*matmul);
     double best = 0;
-    for (int round = 0; round < 4; ++round) {
-        const Event start = stamp(Stream::compute);
+    const Event start = backend_.create_event(true), end = backend_.create_event(true);
+    const double deadline = now_seconds() + limit_seconds;
+    for (int round = 0; round < 4 || now_seconds() < deadline; ++round) {
+        backend_.record(start, Stream::compute);
         backend_.launch(Stream::compute, op);
-        const Event end = stamp(Stream::compute);
+        backend_.record(end, Stream::compute);
         backend_.synchronize(end);
         best = std::max(best, work / backend_.seconds_between(start, end));
     }
