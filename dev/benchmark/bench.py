@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from .jobs import GPT2_124M, Job
-from .slicing import Program, step_seconds_in_slices
+from .slicing import SLICE_SECONDS, Program, step_seconds_in_slices
 from .watch import Run, median_step_seconds, output_of, watch
 
 # glibc then keeps freed memory, which spares PyTorch some 300,000 page faults a step.
@@ -55,7 +55,9 @@ class Bench:
                 runs[name].append(run())
         return runs
 
-    def side_by_side(self, label: str, *contenders: Sequence[Program]) -> list[list[float]]:
+    def side_by_side(
+        self, label: str, *contenders: Sequence[Program], slice_seconds: float = SLICE_SECONDS
+    ) -> list[list[float]]:
         """Each contender's seconds a step, in each round. A GPU cannot be stopped, so there they take whole turns."""
         rounds = []
         for round_number in range(1, self.rounds + 1):
@@ -64,7 +66,8 @@ class Bench:
                 runs = [watch(p.command, self.steps + 1, self.folder, True, p.environment) for (p,) in contenders]
                 rounds.append([median_step_seconds([run]) for run in runs])
             else:
-                rounds.append(step_seconds_in_slices(contenders, self.steps, self.folder))
+                seconds = slice_seconds / 10 if self.tiny else slice_seconds
+                rounds.append(step_seconds_in_slices(contenders, self.steps, self.folder, seconds))
         return [list(own) for own in zip(*rounds, strict=True)]
 
     def token_file(self, job: Job, count: int = 1 << 22) -> Path:

@@ -1,4 +1,4 @@
-"""Compares programs on the CPU by giving each the machine for half a second at a time, while the others are stopped.
+"""Compares programs on the CPU by giving each the machine for a slice of time, while the others are stopped.
 
 A shared machine's speed drifts by 10% between one step and the next, which hides a difference of a few percent. Slices
 are shorter than the drift, so it falls on all alike. All the programs must fit in memory at once.
@@ -17,6 +17,9 @@ from pathlib import Path
 from .watch import STEP_LINE, RunFailed, end_family
 
 SLICE_SECONDS = 0.5  # refilling the caches takes about 1% of that, for every contender
+# For contenders that use different numbers of cores. A hypervisor may wake an idle virtual core on the other hardware
+# thread of a busy one, and leave both at half speed for half a second: a cost of the slicing, and of no real run.
+LONG_SLICE_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,9 @@ class Process:
 class Contender:
     """Programs that run together, by a clock that stands still while they are stopped."""
 
-    def __init__(self, processes: Sequence[Process]) -> None:
+    def __init__(self, processes: Sequence[Process], slice_seconds: float) -> None:
         self.processes = processes
+        self.slice_seconds = slice_seconds
         self.seconds = 0.0
 
     def steps(self) -> int:
@@ -76,7 +80,7 @@ class Contender:
                 selector.register(process.pipe, selectors.EVENT_READ, process)
                 process.send(signal.SIGCONT)
             while wanted(time.monotonic() - start):
-                for key, _ in selector.select(SLICE_SECONDS - (time.monotonic() - start) % SLICE_SECONDS):
+                for key, _ in selector.select(self.slice_seconds - (time.monotonic() - start) % self.slice_seconds):
                     key.data.read(self.seconds + time.monotonic() - start)
             for process in self.processes:
                 process.send(signal.SIGSTOP)
@@ -93,14 +97,17 @@ class Contender:
         return max((ends[-1] - ends[0]) / (len(ends) - 1) for ends in (each.step_ends for each in self.processes))
 
 
-def step_seconds_in_slices(contenders: Sequence[Sequence[Program]], steps: int, folder: Path) -> list[float]:
+def step_seconds_in_slices(
+    contenders: Sequence[Sequence[Program]], steps: int, folder: Path, slice_seconds: float
+) -> list[float]:
     """For each contender. All go on until the last has taken this many steps after its first."""
     with contextlib.ExitStack() as stack:
         started = []
         for programs in contenders:
-            started.append(Contender([stack.enter_context(contextlib.closing(Process(p, folder))) for p in programs]))
+            processes = [stack.enter_context(contextlib.closing(Process(program, folder))) for program in programs]
+            started.append(Contender(processes, slice_seconds))
             started[-1].warm_up()
         while any(contender.steps() <= steps for contender in started):
             for contender in started:
-                contender.run_while(lambda seconds: seconds < SLICE_SECONDS)
+                contender.run_while(lambda seconds: seconds < slice_seconds)
         return [contender.step_seconds() for contender in started]

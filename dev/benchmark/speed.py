@@ -10,7 +10,7 @@ from functools import partial
 from . import report
 from .bench import Bench
 from .jobs import GPT2_124M, SPEED_JOBS, Job
-from .slicing import Program
+from .slicing import LONG_SLICE_SECONDS, SLICE_SECONDS, Program
 from .watch import Run, median_step_seconds
 
 OURS = "train_llm"
@@ -86,13 +86,15 @@ class Variant:
     least: float | None = None  # its target, against the first variant's speed
 
 
-def compare_speeds(bench: Bench, title: str, variants: list[Variant]) -> None:
+def compare_speeds(bench: Bench, title: str, variants: list[Variant], slice_seconds: float) -> None:
     """The first variant runs beside each of the others in turn, since they might not all fit in memory."""
     first, *others = variants
     seconds: dict[str, list[float]] = {first.name: []}
     ratios = {}
     for variant in others:
-        beside, seconds[variant.name] = bench.side_by_side(variant.name, first.programs, variant.programs)
+        beside, seconds[variant.name] = bench.side_by_side(
+            variant.name, first.programs, variant.programs, slice_seconds=slice_seconds
+        )
         seconds[first.name] += beside
         ratios[variant.name] = [
             variant.tokens / own / (first.tokens / other)
@@ -119,7 +121,7 @@ def precision(bench: Bench) -> None:
         Variant("fp32", job.tokens, [bench.train_llm_program(job, "--dtype", "fp32")]),
         Variant("bf16", job.tokens, [bench.train_llm_program(job, "--dtype", "bf16")], least=0.9),
     ]
-    compare_speeds(bench, job.title(), variants)
+    compare_speeds(bench, job.title(), variants, SLICE_SECONDS)
 
 
 def scaling(bench: Bench) -> None:
@@ -133,7 +135,7 @@ def scaling(bench: Bench) -> None:
         variants.append(Variant(f"two ranks at stage {stage}", job.tokens, [two_ranks], least=1.9))
     if not bench.on_gpu:  # cores share a cache, memory and a power limit, so even this may fall short of twice
         variants.append(Variant("two separate runs", job.tokens, [one_rank, one_rank]))
-    compare_speeds(bench, f"{alone.title()} on each rank, with one thread", variants)
+    compare_speeds(bench, f"{alone.title()} on each rank, with one thread", variants, LONG_SLICE_SECONDS)
 
 
 def startup(bench: Bench) -> None:

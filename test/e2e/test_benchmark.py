@@ -56,7 +56,7 @@ while True:
 
 def test_contenders_in_slices_run_one_at_a_time_and_leave_nothing_running(tmp_path):
     programs = {name: Program([sys.executable, "-c", TICKER, name, "0.6"]) for name in "abc"}
-    seconds = step_seconds_in_slices([[programs["a"]], [programs["b"], programs["c"]]], 2, tmp_path)
+    seconds = step_seconds_in_slices([[programs["a"]], [programs["b"], programs["c"]]], 2, tmp_path, 0.5)
     assert len(seconds) == 2 and min(seconds) > 0
     turns = re.findall("a+|[bc]+", (tmp_path / "ticks").read_text())
     assert len(turns) >= 6
