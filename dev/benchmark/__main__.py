@@ -2,17 +2,18 @@
 
 import argparse
 import os
-import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import memory, speed
+from . import memory, report, speed
 from .bench import Bench
 from .jobs import SPEED_JOBS
-from .watch import RunFailed, output_of
+from .machine import CoreTime, gpu_names, processor_name
+from .watch import RunFailed
 
 PEERS = ["eager", "tuned", "compile"]
 # Each with the ranks that it needs.
@@ -26,22 +27,6 @@ MEASUREMENTS: dict[str, tuple[Callable[[Bench], None], int]] = {
     "sharding": (memory.sharding, 4),
     "context": (memory.context, 4),
 }
-
-
-def gpu_names() -> list[str]:
-    if shutil.which("nvidia-smi") is None:
-        return []
-    try:
-        names = output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]).splitlines()
-    except RunFailed:
-        return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return names if visible is None else names[: len([gpu for gpu in visible.split(",") if gpu not in ("", "-1")])]
-
-
-def processor_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "CPU")
 
 
 def positive(text: str) -> int:
@@ -114,6 +99,8 @@ def main() -> int:
 
     hardware = f"{len(gpus)} x {gpus[0]}, bf16" if device == "cuda" else f"{processor_name()}, fp32"
     print(f"# {hardware}, {options.threads} threads", flush=True)
+    # Through the handlers that end the contenders and remove the folder.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     failures = 0
     with tempfile.TemporaryDirectory(prefix="train_llm_benchmark_", dir=options.folder) as folder:
         bench = Bench(
@@ -129,8 +116,10 @@ def main() -> int:
         )
         for name, measure in chosen.items():
             print(f"measuring {name}", file=sys.stderr, flush=True)
+            before = CoreTime.read()
             try:
                 measure(bench)
+                report.stolen_time(CoreTime.read().stolen_share_since(before))
             except (RunFailed, OSError) as failure:
                 print(f"\n## {name} failed", flush=True)
                 print(failure, file=sys.stderr)

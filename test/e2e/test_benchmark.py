@@ -5,6 +5,8 @@ import re
 import sys
 
 from benchmark.jobs import GPT2_124M, SMOLLM2_135M, Job
+from benchmark.machine import CoreTime
+from benchmark.report import stolen_time
 from benchmark.slicing import Program, step_seconds_in_slices
 from harness import BINARY, ROOT, must_fail, must_succeed, plan
 from jobs import process_status
@@ -62,6 +64,18 @@ def test_contenders_in_slices_run_one_at_a_time_and_leave_nothing_running(tmp_pa
     assert len(turns) >= 6
     assert len(turns) < sum(map(len, turns)) / 5, "contenders that ran together would alternate at every tick"
     assert not any(process_status(int((tmp_path / name).read_text())) for name in "abc")
+
+
+def test_times_are_called_unsound_when_the_hypervisor_took_the_cores(tmp_path, capsys):
+    def core_time(ticks):
+        (tmp_path / "stat").write_text(f"cpu  {ticks} 0 0\ncpu0 1 1 1 1 1 1 1 1 0 0\n")
+        return CoreTime.read(tmp_path / "stat")
+
+    before = core_time("100 0 50 900 7 0 0 30")
+    for ticks, ending in (("190 1 56 5000 90 1 1 31", "1.0%\n"), ("170 0 55 900 7 0 0 55", "25.0%. The times above")):
+        stolen_time(core_time(ticks).stolen_share_since(before))
+        assert f": {ending}" in capsys.readouterr().out
+    assert before.stolen_share_since(before) == 0
 
 
 def test_a_failed_run_is_reported_and_the_rest_go_on(tmp_path):

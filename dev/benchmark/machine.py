@@ -1,0 +1,44 @@
+"""What the benchmark runs on, and whether it has that to itself."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from .watch import RunFailed, output_of
+
+
+def gpu_names() -> list[str]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    try:
+        names = output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]).splitlines()
+    except RunFailed:
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return names if visible is None else names[: len([gpu for gpu in visible.split(",") if gpu not in ("", "-1")])]
+
+
+def processor_name() -> str:
+    """With its family and model, since a hypervisor may give several generations one name."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    name = fields.get("model name", "CPU")
+    return f"{name} (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else name
+
+
+@dataclass(frozen=True)
+class CoreTime:
+    """Ticks since boot, of all cores."""
+
+    worked: int
+    stolen: int  # a core had work, and the hypervisor ran another guest
+
+    @staticmethod
+    def read(stat: Path = Path("/proc/stat")) -> "CoreTime":
+        user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, stat.read_text().split()[1:9])
+        return CoreTime(user + nice + system + irq + softirq, steal)
+
+    def stolen_share_since(self, before: "CoreTime") -> float:
+        stolen = self.stolen - before.stolen
+        return stolen / max(stolen + self.worked - before.worked, 1)
