@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from harness import SIMULATOR
@@ -24,6 +26,12 @@ def problem(tmp_path_factory):
 def jobs(tmp_path):
     with Jobs(tmp_path) as started:
         yield started
+
+
+def pytest_configure():
+    """Under nohup, children would inherit the ignored SIGHUP that tests send them. They inherit no handler."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
