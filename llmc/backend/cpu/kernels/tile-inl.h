@@ -140,43 +140,52 @@ void pack_panels(float* to, int64_t panel_step, Matrix from, int64_t depth, int6
 }
 
 #if HWY_TARGET == HWY_SCALAR
-constexpr int64_t transposed_square = 1;
+constexpr int64_t transposed_depth = 1;
 
-HWY_INLINE void transpose_square(float* to, int64_t /*stride*/, Matrix from) {
+HWY_INLINE void transpose_rows(float* to, Matrix from) {
     *to = from.first.at(0);
 }
 #else
-constexpr int64_t transposed_square = 4;
+constexpr int64_t transposed_depth = 4;
 
-HWY_INLINE void transpose_square(float* to, int64_t stride, Matrix from) {
-    const hn::FixedTag<float, 4> tag;
-    const auto load_row = [=](int64_t row) {
-        return from.first.bf16 ? load_bf16(tag, from[row].halves()) : hn::LoadU(tag, from[row].floats());
-    };
-    const auto row0 = load_row(0), row1 = load_row(1), row2 = load_row(2), row3 = load_row(3);
-    const auto even_low = hn::InterleaveLower(tag, row0, row2), even_high = hn::InterleaveUpper(tag, row0, row2);
-    const auto odd_low = hn::InterleaveLower(tag, row1, row3), odd_high = hn::InterleaveUpper(tag, row1, row3);
-    hn::StoreU(hn::InterleaveLower(tag, even_low, odd_low), tag, to);
-    hn::StoreU(hn::InterleaveUpper(tag, even_low, odd_low), tag, to + stride);
-    hn::StoreU(hn::InterleaveLower(tag, even_high, odd_high), tag, to + 2 * stride);
-    hn::StoreU(hn::InterleaveUpper(tag, even_high, odd_high), tag, to + 3 * stride);
+// The first four elements of rows 0, 4, 8 and so on.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_quads(Tag tag, Matrix from) {
+    if constexpr (hn::MaxLanes(Tag()) == 4) {
+        return from.first.bf16 ? load_bf16(tag, from.first.halves()) : hn::LoadU(tag, from.first.floats());
+    } else {
+        const hn::Half<Tag> half;
+        return hn::Combine(tag, load_quads(half, {from[hn::MaxLanes(half)], from.stride}), load_quads(half, from));
+    }
+}
+
+// Four elements of `lanes` rows become a vector in each of four rows of a panel. Interleaving works quad by quad.
+HWY_INLINE void transpose_rows(float* to, Matrix from) {
+    const FloatTag tag;
+    const Floats row0 = load_quads(tag, from), row1 = load_quads(tag, {from[1], from.stride});
+    const Floats row2 = load_quads(tag, {from[2], from.stride}), row3 = load_quads(tag, {from[3], from.stride});
+    const Floats even_low = hn::InterleaveLower(tag, row0, row2), even_high = hn::InterleaveUpper(tag, row0, row2);
+    const Floats odd_low = hn::InterleaveLower(tag, row1, row3), odd_high = hn::InterleaveUpper(tag, row1, row3);
+    store(to, hn::InterleaveLower(tag, even_low, odd_low));
+    store(to + tile_cols, hn::InterleaveUpper(tag, even_low, odd_low));
+    store(to + 2 * tile_cols, hn::InterleaveLower(tag, even_high, odd_high));
+    store(to + 3 * tile_cols, hn::InterleaveUpper(tag, even_high, odd_high));
 }
 #endif
 
 // As pack_panels<tile_cols>(), from the transpose: `from` is (cols, depth).
 inline void pack_transposed(float* to, int64_t panel_step, Matrix from, int64_t depth, int64_t cols) {
-    constexpr int64_t side = transposed_square;
-    for (int64_t col = 0; col < round_up(cols, tile_cols); col += side) {
+    for (int64_t col = 0; col < round_up(cols, tile_cols); col += lanes) {
         float* column = to + col / tile_cols * panel_step + col % tile_cols;
         int64_t k = 0;
-        if (col + side <= cols) {
+        if (col + lanes <= cols) {
             const Matrix rows = {from[col], from.stride};
-            for (; k + side <= depth; k += side) {
-                transpose_square(column + k * tile_cols, tile_cols, {rows.first.from(k), rows.stride});
+            for (; k + transposed_depth <= depth; k += transposed_depth) {
+                transpose_rows(column + k * tile_cols, {rows.first.from(k), rows.stride});
             }
         }
         for (; k < depth; ++k) {
-            for (int64_t i = 0; i < side; ++i) column[k * tile_cols + i] = col + i < cols ? from[col + i].at(k) : 0;
+            for (int64_t i = 0; i < lanes; ++i) column[k * tile_cols + i] = col + i < cols ? from[col + i].at(k) : 0;
         }
     }
 }
