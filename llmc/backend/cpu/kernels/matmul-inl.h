@@ -54,6 +54,9 @@ private:
     static constexpr int64_t strip_cols = MatmulScratch::strip_cols;
     static constexpr int64_t a_panel = tile_rows * padded_depth;
     static constexpr int64_t b_panel = tile_cols * slice_depth + cache_line_floats;
+    static constexpr int64_t tile_stretches = slice_depth / stretch_depth;
+    static constexpr int64_t a_per_stretch =
+        round_up(ceil_div(a_panel, strip_cols / tile_cols * tile_stretches), cache_line_floats);
 
     int64_t depth_at(int64_t k) const { return std::min(slice_depth, depth_ - k); }
     int64_t cols_at(int64_t col) const { return std::min(strip_cols, cols_ - col); }
@@ -82,33 +85,23 @@ private:
         return {b_.from(k, col), depth_at(k), cols_at(col), steps};
     }
 
-    // With AVX-512, a tile's row is two cache lines long.
-    static HWY_INLINE void prefetch_tile(Matrix tile) {
-        for (int64_t col = 0; col < tile_cols; col += cache_line_floats) {
-            for (int64_t row = 0; row < tile_rows; ++row) __builtin_prefetch(tile[row].from(col).data, 1);
-        }
-    }
-
     template <int64_t RowStep, int64_t DepthStep>
     HWY_NOINLINE void multiply_strip(int64_t k, int64_t first_col, const Destination destination) const {
         const int64_t depth = depth_at(k);
         const int64_t cols = cols_at(first_col);
-        const int64_t tiles_across = ceil_div(cols, tile_cols);
-        Prefetcher next_b = prefetch_next(k, first_col, ceil_div(rows_, tile_rows) * tiles_across);
+        const int64_t stretches_across = ceil_div(cols, tile_cols) * ceil_div(depth, stretch_depth);
+        Prefetcher next_b = prefetch_next(k, first_col, ceil_div(rows_, tile_rows) * stretches_across);
         float* a = packed_a_;
         for (int64_t row = 0; row < rows_; row += tile_rows, a += a_panel) {
             // Rows of `a` are packed as the first strip comes to them. Its columns cannot be: they share cache lines.
             const bool unpacked = !a_transposed_ && first_col == 0;
-            Prefetcher next_rows = unpacked ? pack_a_rows(a, row, k, tiles_across) : Prefetcher();
-            Prefetcher next_a(matrix_of(a + a_panel, 0), 1, a_panel, tiles_across);
+            Prefetcher next_rows = unpacked ? pack_a_rows(a, row, k, stretches_across) : Prefetcher();
+            FixedPrefetcher<1, a_per_stretch> next_a(matrix_of(a + a_panel, a_per_stretch));
             const float* b = packed_b_;
             for (int64_t col = 0; col < cols; col += tile_cols, b += b_panel) {
                 const Destination tile = destination.from(row, col);
-                prefetch_tile(tile.to);
-                next_rows.step();
-                next_a.step();
-                next_b.step();
-                multiply_tile<RowStep, DepthStep>(a, b, tile_cols, depth, tile);
+                FixedPrefetcher<ceil_div(tile_rows, tile_stretches), tile_cols> sums(tile.to);
+                multiply_tile<RowStep, DepthStep>(a, b, tile_cols, depth, tile, sums, next_a, next_rows, next_b);
             }
         }
     }

@@ -17,6 +17,11 @@ constexpr int64_t tile_rows = lanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
 constexpr int64_t tile_cols = 2 * lanes;
 static_assert(cpu_tile_rows % tile_rows == 0 && cpu_tile_cols % tile_cols == 0);
 
+// A tile's product pauses for prefetches after this much of its depth, some 400 cycles. A core has as few as ten cache
+// misses in flight, so all of a tile's prefetches at once would stall it.
+constexpr int64_t stretch_depth = 384 / tile_rows;
+constexpr int64_t line_bytes = cache_line_floats * sizeof(float);
+
 // Pulls a rectangle of memory into the cache a few lines at a time, so that the arithmetic hides the wait.
 class Prefetcher {
 public:
@@ -40,9 +45,29 @@ public:
     }
 
 private:
-    static constexpr int64_t line_bytes = 64;
     const std::byte* row_ = nullptr;
     int64_t stride_ = 0, row_bytes_ = 0, rows_ = 0, lines_per_step_ = 0, offset_ = 0;
+};
+
+// As Prefetcher, without branches: each step takes the first Cols floats of Rows more rows, and there is no last row.
+template <int64_t Rows, int64_t Cols>
+class FixedPrefetcher {
+public:
+    explicit FixedPrefetcher(Matrix from) : row_(from.first.data), stride_(from.stride * from.first.element_bytes()) {}
+
+    HWY_INLINE void step() {
+#pragma GCC unroll 4
+        for (int64_t row = 0; row < Rows; ++row, row_ += stride_) {
+#pragma GCC unroll 16
+            for (int64_t col = 0; col < Cols; col += cache_line_floats) {
+                __builtin_prefetch(row_ + col * sizeof(float), 0, 2);
+            }
+        }
+    }
+
+private:
+    const std::byte* row_;
+    int64_t stride_;
 };
 
 // Where a product goes: to = product + addend, for the first `rows` and `cols`.
@@ -68,16 +93,16 @@ inline HWY_NOINLINE void store_tile_part(const float* sums, const Destination& d
 }
 
 // The product of a[row * RowStep + k * DepthStep] and b[k * b_step + col], over k below `depth`. It reads a whole
-// tile's rows and columns, whatever part is stored. Each sum is taken in the order of k.
-template <int64_t RowStep, int64_t DepthStep>
+// tile's rows and columns, whatever part is stored. Each sum is taken in the order of k. The prefetchers take a step
+// for each whole stretch of the depth.
+template <int64_t RowStep, int64_t DepthStep, class... Prefetchers>
 HWY_INLINE void multiply_tile(const float* a, const float* b, int64_t b_step, int64_t depth,
-                              const Destination& destination) {
+                              const Destination& destination, Prefetchers&... prefetchers) {
     Floats left[tile_rows], right[tile_rows];  // std::array's constructor is not compiled for this instruction set
 #pragma GCC unroll 12
     for (int64_t row = 0; row < tile_rows; ++row) left[row] = right[row] = splat(0);
 
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < depth; ++k, a += DepthStep, b += b_step) {
+    const auto add_product = [&]() __attribute__((always_inline)) {
         const Floats b_left = load(b);
         const Floats b_right = load(b + lanes);
 #pragma GCC unroll 12
@@ -86,7 +111,16 @@ HWY_INLINE void multiply_tile(const float* a, const float* b, int64_t b_step, in
             left[row] = hn::MulAdd(factor, b_left, left[row]);
             right[row] = hn::MulAdd(factor, b_right, right[row]);
         }
+        a += DepthStep;
+        b += b_step;
+    };
+    for (; depth >= stretch_depth; depth -= stretch_depth) {
+        (prefetchers.step(), ...);
+#pragma GCC unroll 4
+        for (int64_t k = 0; k < stretch_depth; ++k) add_product();
     }
+#pragma GCC unroll 4
+    for (; depth > 0; --depth) add_product();
 
     const bool plain = destination.rows >= tile_rows && destination.cols >= tile_cols && !destination.to.first.bf16 &&
                        !destination.addend.first.bf16;
