@@ -111,6 +111,28 @@ TEST(ThreadPool, RunsEachTaskOnceAndNoThreadTwiceAtATime) {
     EXPECT_EQ(clashes, 0);
 }
 
+TEST(ThreadPool, GivesSeveralCallersTurns) {
+    ThreadPool pool(3);
+    std::array<std::atomic<int>, 4> running{}, done{};  // tasks, by caller
+    std::atomic<int> clashes = 0;
+    const auto call = [&](int caller) {
+        for (int round = 0; round < 500; ++round) {
+            pool.for_each(4, [&](int64_t /*task*/, int /*thread*/) {
+                ++running.at(caller);
+                std::this_thread::sleep_for(round % 100 == 0 ? 1ms : 1us);  // at times, the other callers fall asleep
+                for (int other = 0; other < 4; ++other) clashes += other == caller ? 0 : running.at(other).load();
+                ++done.at(caller);
+                --running.at(caller);
+            });
+        }
+    };
+    std::array<std::thread, 4> callers;
+    for (int caller = 0; caller < 4; ++caller) callers.at(caller) = std::thread(call, caller);
+    for (std::thread& caller : callers) caller.join();
+    EXPECT_EQ(clashes, 0);
+    for (const std::atomic<int>& tasks : done) EXPECT_EQ(tasks, 4 * 500);
+}
+
 TEST(ThreadPool, WakesSleepingHelpers) {
     ThreadPool pool(3);
     for (int round = 0; round < 3; ++round) {

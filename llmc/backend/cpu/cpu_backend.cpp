@@ -32,8 +32,7 @@ public:
           info_{.kind = DeviceKind::cpu,
                 .name = processor_name(),
                 .libraries = fmt::format("{} kernels", kernel_instruction_set())},
-          compute_pool_(settings.threads),
-          host_pool_(settings.threads),
+          pool_(settings.threads),
           streams_([this](Stream stream, const Op& op) { execute(stream, op); }, [this] { abandon_peers(); }) {}
 
     ~CpuBackend() override { abandon_peers(); }
@@ -120,18 +119,10 @@ private:
                 if constexpr (requires { concrete.group; }) {
                     collectives().run(concrete, scratch_of(stream));
                 } else {
-                    compute(stream, op);
+                    run_kernel(op, {pool_, reinterpret_cast<float*>(scratch_of(stream).data())});
                 }
             },
             op);
-    }
-
-    void compute(Stream stream, const Op& op) {
-        auto* scratch = reinterpret_cast<float*>(scratch_of(stream).data());
-        if (stream == Stream::compute) return run_kernel(op, {compute_pool_, scratch});
-        if (stream == Stream::host) return run_kernel(op, {host_pool_, scratch});
-        ThreadPool alone(1);  // the other streams only move data, beside the kernels that have the cores
-        run_kernel(op, {alone, scratch});
     }
 
     BackendSettings settings_;
@@ -140,7 +131,8 @@ private:
     std::array<std::optional<Pages>, stream_count> scratch_;
     std::deque<EventState> events_;  // a deque, because workers hold their addresses
     std::optional<CpuCollectives> collectives_;
-    ThreadPool compute_pool_, host_pool_;
+    // For every stream. A kernel that ran beside a matmul would take one thread's core, and the rest would wait for it.
+    ThreadPool pool_;
     CpuStreams streams_;  // last: its workers use all of the above, and must end first
 };
 

@@ -58,6 +58,9 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::run(Loop& loop) {
     if (loop.count <= 1 || threads_ == 1) return loop.work(0);
+    // Not a mutex, which a caller with loop after loop would take again before the other had woken.
+    const uint64_t turn = turns_given_++;
+    await(turn_ended_, [&] { return turns_ended_ == turn; });
     for (int thread = static_cast<int>(helpers_.size()) + 1; thread < threads_; ++thread) {
         helpers_.emplace_back([this, thread] { help(thread); });
     }
@@ -67,6 +70,8 @@ void ThreadPool::run(Loop& loop) {
     loop.work(0);
     loop_ = nullptr;
     await(finished_, [this] { return helping_ == 0; });
+    ++turns_ended_;
+    notify(turn_ended_);
 }
 
 void ThreadPool::help(int thread) {

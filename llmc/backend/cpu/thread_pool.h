@@ -13,7 +13,7 @@
 namespace llmc {
 
 // Runs loops on the caller and its helpers, which start on first use. A loop never waits for a helper to show up, and
-// an idle helper soon sleeps, so many ranks can share few cores. One thread at a time may call.
+// an idle helper soon sleeps, so many ranks can share few cores. Several callers take turns, loop by loop.
 class ThreadPool {
 public:
     explicit ThreadPool(int threads) : threads_(std::max(threads, 1)) {}
@@ -64,9 +64,10 @@ private:
     std::atomic<Loop*> loop_ = nullptr;
     std::atomic<uint64_t> loops_begun_ = 0;
     std::atomic<int> helping_ = 0;  // helpers that may hold loop_
+    std::atomic<uint64_t> turns_given_ = 0, turns_ended_ = 0;
     std::atomic<bool> stopping_ = false;
     std::mutex mutex_;
-    std::condition_variable begun_, finished_;
+    std::condition_variable begun_, finished_, turn_ended_;
 };
 
 }  // namespace llmc
