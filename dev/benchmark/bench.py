@@ -111,10 +111,13 @@ class Bench:
         described = json.dumps(asdict(job))
         return words(sys.executable, "-m", f"benchmark.{module}", described, self.device, *arguments)
 
-    def pytorch(self, job: Job, compiled: bool, tuned: bool) -> Run:
+    def pytorch_program(self, job: Job, compiled: bool, tuned: bool) -> Program:
         command = self.torch_command("torch_trainer", job, self.rank_threads(job), "compile" if compiled else "eager")
-        environment = PYTHON_ENVIRONMENT | (TUNED_ALLOCATOR if tuned else {})
-        return watch(command, self.steps + 1, self.folder, self.on_gpu, environment)
+        return Program(command, PYTHON_ENVIRONMENT | (TUNED_ALLOCATOR if tuned else {}))
+
+    def pytorch(self, job: Job, compiled: bool, tuned: bool) -> Run:
+        program = self.pytorch_program(job, compiled, tuned)
+        return watch(program.command, self.steps + 1, self.folder, self.on_gpu, program.environment)
 
     def torch_rates(self, job: Job, what: str, *arguments: object) -> dict[str, float]:
         command = self.torch_command("torch_kernels", job, self.threads, what, *arguments)

@@ -14,6 +14,7 @@ from .slicing import LONG_SLICE_SECONDS, SLICE_SECONDS, Program
 from .watch import Run, median_step_seconds
 
 OURS = "train_llm"
+LIMIT = "limit"
 
 
 def contenders(bench: Bench, job: Job) -> dict[str, tuple[str, Callable[[], Run]]]:
@@ -37,43 +38,54 @@ def gpu_floor(bench: Bench, job: Job) -> tuple[float, str]:
     return rates["seconds"], f"floor (copy: {rates['copy'] / 1e12:.2f} TB/s)"
 
 
-def cpu_limit(bench: Bench, job: Job) -> tuple[float, str, float]:
-    """As gpu_floor(), and the seconds of train_llm's step, which ran side by side with the GEMMs."""
+def beside_cpu_limit(bench: Bench, job: Job, rival: str | None) -> tuple[dict[str, float], str]:
+    """The seconds of a step of train_llm, of its rival and at the limit, all side by side; and the limit's label."""
     repeats = 4  # the limit should not count the wait for operands
-    gemms = [[program] for program in bench.matmul_programs(job, repeats)]
-    rounds = bench.side_by_side("the limit", [bench.train_llm_program(job)], *gemms)
-    step, *gemm_steps = map(statistics.mean, rounds)
+    trainers = {OURS: bench.train_llm_program(job)}
+    if rival:
+        trainers[rival] = bench.pytorch_program(job, compiled=False, tuned=rival == "tuned")
+    programs = [*trainers.values(), *bench.matmul_programs(job, repeats)]
+    means = [statistics.mean(own) for own in bench.side_by_side("side by side", *([each] for each in programs))]
     flops = repeats * 6 * job.rank_tokens * sum(rows * cols for rows, cols in job.model.block_weights())
-    matmul = flops / min(gemm_steps)
+    matmul = flops / min(means[len(trainers) :])
     parameters = job.model.matrix_parameters()
     update = max(rate for name, rate in bench.kernel_rates("adamw", parameters).items() if name.endswith("fp32"))
-    return job.flops() / matmul + parameters / update, f"limit (GEMM: {matmul / 1e9:.0f} GFLOP/s)", step
+    seconds = dict(zip(trainers, means, strict=False)) | {LIMIT: job.flops() / matmul + parameters / update}
+    return seconds, f"limit (GEMM: {matmul / 1e9:.0f} GFLOP/s)"
 
 
 def against_peers(bench: Bench, name: str) -> None:
     job = bench.sized(SPEED_JOBS[bench.device][name])
     chosen = contenders(bench, job)
+    labels = {key: label for key, (label, _) in chosen.items()}
+    to_beat = ["tuned", "eager"] if job.ranks > 1 else ["compile" if bench.on_gpu else "tuned"]
+    rival = next((key for key in to_beat if key in chosen), None)
+
+    def print_table(title: str, seconds: dict[str, float], memory: dict[str, int]) -> None:
+        rows = [
+            [labels[key], f"{job.tokens / own:,.0f}", report.mib(memory[key]) if key in memory else "",
+             f"{own / seconds[OURS]:.2f}"]
+            for key, own in seconds.items()
+        ]  # fmt: skip
+        report.table(title, ["", "Tokens/s", "Peak MiB a rank", "train_llm's speed against it"], rows)
+
     floor_before = gpu_floor(bench, job) if bench.on_gpu else None
     runs = bench.in_turns({key: run for key, (_, run) in chosen.items()})
     seconds = {key: median_step_seconds(own) for key, own in runs.items()}
-    if floor_before:
-        limit_seconds, limit_label, step = *min(floor_before, gpu_floor(bench, job)), seconds[OURS]
-    else:
-        limit_seconds, limit_label, step = cpu_limit(bench, job)
     memory = {key: max(run.peak_bytes for run in own) for key, own in runs.items()}
-    rows = [
-        [label, f"{job.tokens / seconds[key]:,.0f}", report.mib(memory[key]), f"{seconds[key] / seconds[OURS]:.2f}"]
-        for key, (label, _) in chosen.items()
-    ]
-    rows.append([limit_label, f"{job.tokens / limit_seconds:,.0f}", "", f"{limit_seconds / step:.2f}"])
-    report.table(job.title(), ["", "Tokens/s", "Peak MiB a rank", "train_llm's speed against it"], rows)
+    if floor_before:
+        seconds[LIMIT], labels[LIMIT] = min(floor_before, gpu_floor(bench, job))
+        print_table(job.title(), seconds, memory)
+    else:
+        print_table(f"{job.title()}, in whole turns", seconds, memory)
+        seconds, labels[LIMIT] = beside_cpu_limit(bench, job, rival)
+        print_table(f"{job.title()}, side by side", seconds, {})
 
-    rival = "eager" if job.ranks > 1 else "compile" if bench.on_gpu else "tuned"
-    if rival in runs:
-        report.ratio(f"speed against {chosen[rival][0]}", seconds[rival] / seconds[OURS], least=job.speed_target)
+    if rival:
+        report.ratio(f"speed against {labels[rival]}", seconds[rival] / seconds[OURS], least=job.speed_target)
     if "eager" in runs:
-        report.ratio(f"memory against {chosen['eager'][0]}", memory[OURS] / memory["eager"], most=job.memory_target)
-    report.ratio("step against the limit", step / limit_seconds, most=1.15)
+        report.ratio(f"memory against {labels['eager']}", memory[OURS] / memory["eager"], most=job.memory_target)
+    report.ratio("step against the limit", seconds[OURS] / seconds[LIMIT], most=1.15)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ def test_a_job_runs_beside_a_peer_and_the_limit(tmp_path):
     ours, peer = figures(report, "train_llm"), figures(report, "FSDP2")
     assert min(ours[0], peer[0], figures(report, "limit")[0]) > 0
     assert abs(figures(report, "memory against FSDP2")[0] - ours[1] / peer[1]) < 0.01
+    side_by_side = report.partition(", side by side")[2]
+    assert abs(figures(side_by_side, "speed against FSDP2")[0] - figures(side_by_side, "FSDP2")[-1]) < 0.01
     assert list(tmp_path.iterdir()) == []
 
 
