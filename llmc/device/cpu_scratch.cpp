@@ -17,7 +17,7 @@ MatmulScratch::MatmulScratch(const Matmul& op) {
 }
 
 AttentionBackwardScratch::AttentionBackwardScratch(const Attention& op)
-    : padded_head_dim(round_up(op.head_dim, cpu_tile_cols)) {
+    : padded_head_dim(round_up(op.head_dim, cpu_head_cols)) {
     const int64_t queries = op.q.size() / op.head_dim;
     const int64_t tasks = op.k.cols / op.head_dim * ceil_div(op.q.rows, AttentionScratch::block);
     deltas = d_q + queries * padded_head_dim;

@@ -6,9 +6,10 @@
 
 namespace llmc {
 
-// The register tile of every instruction set divides these.
-constexpr int64_t cpu_tile_rows = 12;
-constexpr int64_t cpu_tile_cols = 32;
+// On every instruction set, the matmul's register tile divides the first two, and attention's columns the third.
+constexpr int64_t cpu_tile_rows = 24;
+constexpr int64_t cpu_tile_cols = 96;
+constexpr int64_t cpu_head_cols = 32;
 constexpr int64_t cache_line_floats = 16;
 
 // One thread's share. The thread takes a block of the output, and walks the depth in slices. The slice of `a` stays in

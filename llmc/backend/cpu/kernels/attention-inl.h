@@ -15,7 +15,7 @@ namespace llmc::HWY_NAMESPACE {
 
 constexpr int64_t attention_block = AttentionScratch::block;
 constexpr int64_t head_stride = AttentionScratch::head_stride;
-static_assert(attention_block % tile_rows == 0 && attention_block % tile_cols == 0);
+static_assert(attention_block % narrow_tile.rows == 0 && attention_block % narrow_tile.cols == 0);
 
 // Up to attention_block tokens. Blocks count from the start of their sequence, so its neighbours cannot affect it.
 struct TokenBlock {
@@ -51,17 +51,18 @@ inline Matrix head_of(const Tensor& tensor, const Attention& op, int64_t head, c
 }
 
 inline void pack_head(float* to, const Tensor& tensor, const Attention& op, int64_t head, const TokenBlock& block) {
-    pack_rows(to, head_stride, head_of(tensor, op, head, block), block.size(), op.head_dim);
+    pack_rows<narrow_tile>(to, head_stride, head_of(tensor, op, head, block), block.size(), op.head_dim);
 }
 
 inline void pack_head_transposed(float* to, const Tensor& tensor, const Attention& op, int64_t head,
                                  const TokenBlock& block) {
-    pack_transposed(to, op.head_dim * tile_cols, head_of(tensor, op, head, block), op.head_dim, block.size());
+    pack_transposed<narrow_tile.cols>(to, op.head_dim * narrow_tile.cols, head_of(tensor, op, head, block), op.head_dim,
+                                      block.size());
 }
 
 // For a later pack_head(), during one product of blocks. A head's rows are too far apart for the hardware's prefetcher.
 inline Prefetcher prefetch_head(const Tensor& tensor, const Attention& op, int64_t head, const TokenBlock& block) {
-    constexpr int64_t tiles = attention_block / tile_rows * (64 / tile_cols);
+    constexpr int64_t tiles = attention_block / narrow_tile.rows * (64 / narrow_tile.cols);
     return {head_of(tensor, op, head, block), std::max<int64_t>(block.size(), 0), op.head_dim, tiles};
 }
 
@@ -71,14 +72,15 @@ enum class Triangle : uint8_t { none, lower, upper };
 // scores[i][j] = the dot product of left[i] and right[j], from pack_head() and pack_head_transposed().
 inline HWY_NOINLINE void multiply_heads(float* scores, const float* left, const float* right, int64_t rows,
                                         int64_t cols, int64_t head_dim, Triangle triangle, Prefetcher next) {
-    for (int64_t row = 0; row < rows; row += tile_rows) {
-        const int64_t begin = triangle == Triangle::upper ? row - row % tile_cols : 0;
-        const int64_t end = triangle == Triangle::lower ? std::min(cols, row + tile_rows) : cols;
-        for (int64_t col = begin; col < end; col += tile_cols) {
+    for (int64_t row = 0; row < rows; row += narrow_tile.rows) {
+        const int64_t begin = triangle == Triangle::upper ? row - row % narrow_tile.cols : 0;
+        const int64_t end = triangle == Triangle::lower ? std::min(cols, row + narrow_tile.rows) : cols;
+        for (int64_t col = begin; col < end; col += narrow_tile.cols) {
             next.step();
             const Matrix to = matrix_of(scores + row * attention_block + col, attention_block);
-            multiply_tile<head_stride, 1>(left + row * head_stride, right + col * head_dim, tile_cols, head_dim,
-                                          {to, {}, tile_rows, tile_cols});
+            multiply_tile<narrow_tile, head_stride, 1>(left + row * head_stride, right + col * head_dim,
+                                                       narrow_tile.cols, head_dim,
+                                                       {to, {}, narrow_tile.rows, narrow_tile.cols});
         }
     }
 }
@@ -89,14 +91,14 @@ HWY_NOINLINE void weigh_heads(const Destination destination, const float* weight
                               Triangle triangle, Prefetcher next = {}) {
     constexpr int64_t row_step = Transposed ? 1 : attention_block;
     constexpr int64_t depth_step = Transposed ? attention_block : 1;
-    for (int64_t row = 0; row < destination.rows; row += tile_rows) {
+    for (int64_t row = 0; row < destination.rows; row += narrow_tile.rows) {
         const int64_t begin = triangle == Triangle::upper ? row : 0;
-        const int64_t end = triangle == Triangle::lower ? std::min(depth, row + tile_rows) : depth;
-        for (int64_t col = 0; col < destination.cols; col += tile_cols) {
+        const int64_t end = triangle == Triangle::lower ? std::min(depth, row + narrow_tile.rows) : depth;
+        for (int64_t col = 0; col < destination.cols; col += narrow_tile.cols) {
             next.step();
-            multiply_tile<row_step, depth_step>(weights + row * row_step + begin * depth_step,
-                                                heads + begin * head_stride + col, head_stride, end - begin,
-                                                destination.from(row, col));
+            multiply_tile<narrow_tile, row_step, depth_step>(weights + row * row_step + begin * depth_step,
+                                                             heads + begin * head_stride + col, head_stride,
+                                                             end - begin, destination.from(row, col));
         }
     }
 }
@@ -104,7 +106,7 @@ HWY_NOINLINE void weigh_heads(const Destination destination, const float* weight
 // Sums in a thread's scratch, in whole tiles. The first contribution overwrites them.
 inline Destination head_sums(float* sums, int64_t rows, int64_t head_dim, bool first) {
     const Matrix matrix = matrix_of(sums, head_stride);
-    return {matrix, first ? Matrix{} : matrix, round_up(rows, tile_rows), round_up(head_dim, tile_cols)};
+    return {matrix, first ? Matrix{} : matrix, round_up(rows, narrow_tile.rows), round_up(head_dim, narrow_tile.cols)};
 }
 
 inline void scale_row(Row to, const float* from, int64_t count, float scale) {

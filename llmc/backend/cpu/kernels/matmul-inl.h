@@ -49,12 +49,13 @@ public:
     }
 
 private:
+    static constexpr int64_t tile_rows = matmul_tile.rows, tile_cols = matmul_tile.cols;
     static constexpr int64_t slice_depth = MatmulScratch::slice_depth;
     static constexpr int64_t padded_depth = MatmulScratch::padded_depth;
     static constexpr int64_t strip_cols = MatmulScratch::strip_cols;
     static constexpr int64_t a_panel = tile_rows * padded_depth;
     static constexpr int64_t b_panel = tile_cols * slice_depth + cache_line_floats;
-    static constexpr int64_t tile_stretches = slice_depth / stretch_depth;
+    static constexpr int64_t tile_stretches = slice_depth / matmul_tile.stretch();
     static constexpr int64_t a_per_stretch =
         round_up(ceil_div(a_panel, strip_cols / tile_cols * tile_stretches), cache_line_floats);
 
@@ -63,13 +64,15 @@ private:
 
     // Returns the prefetcher of the rows that come next.
     Prefetcher pack_a_rows(float* panel, int64_t row, int64_t k, int64_t steps) const {
-        pack_rows(panel, padded_depth, a_.from(row, k), std::min(tile_rows, rows_ - row), depth_at(k));
+        pack_rows<Tile{tile_rows, lanes}>(panel, padded_depth, a_.from(row, k), std::min(tile_rows, rows_ - row),
+                                          depth_at(k));
         const int64_t next = row + tile_rows;
         return {a_.from(next, k), std::clamp<int64_t>(rows_ - next, 0, tile_rows), depth_at(k), steps};
     }
 
     void pack_b(int64_t k, int64_t col) const {
-        if (b_transposed_) return pack_transposed(packed_b_, b_panel, b_.from(col, k), depth_at(k), cols_at(col));
+        if (b_transposed_)
+            return pack_transposed<tile_cols>(packed_b_, b_panel, b_.from(col, k), depth_at(k), cols_at(col));
         pack_panels<tile_cols>(packed_b_, b_panel, b_.from(k, col), depth_at(k), cols_at(col));
     }
 
@@ -89,7 +92,7 @@ private:
     HWY_NOINLINE void multiply_strip(int64_t k, int64_t first_col, const Destination destination) const {
         const int64_t depth = depth_at(k);
         const int64_t cols = cols_at(first_col);
-        const int64_t stretches_across = ceil_div(cols, tile_cols) * ceil_div(depth, stretch_depth);
+        const int64_t stretches_across = ceil_div(cols, tile_cols) * ceil_div(depth, matmul_tile.stretch());
         Prefetcher next_b = prefetch_next(k, first_col, ceil_div(rows_, tile_rows) * stretches_across);
         float* a = packed_a_;
         for (int64_t row = 0; row < rows_; row += tile_rows, a += a_panel) {
@@ -101,7 +104,8 @@ private:
             for (int64_t col = 0; col < cols; col += tile_cols, b += b_panel) {
                 const Destination tile = destination.from(row, col);
                 FixedPrefetcher<ceil_div(tile_rows, tile_stretches), tile_cols> sums(tile.to);
-                multiply_tile<RowStep, DepthStep>(a, b, tile_cols, depth, tile, sums, next_a, next_rows, next_b);
+                multiply_tile<matmul_tile, RowStep, DepthStep>(a, b, tile_cols, depth, tile, sums, next_a, next_rows,
+                                                               next_b);
             }
         }
     }
@@ -131,8 +135,8 @@ inline void run(const Matmul& op, const KernelContext& context) {
         std::clamp<int64_t>(op.out.size() * depth / least_products_per_thread, 1, context.pool.threads());
 
     // Large, square blocks pack least. Cut further only until the threads have equal shares.
-    MatmulCut rows{op.out.rows, tile_rows, ceil_div(op.out.rows, MatmulScratch::block_rows)};
-    MatmulCut cols{op.out.cols, tile_cols, ceil_div(op.out.cols, MatmulScratch::block_cols)};
+    MatmulCut rows{op.out.rows, matmul_tile.rows, ceil_div(op.out.rows, MatmulScratch::block_rows)};
+    MatmulCut cols{op.out.cols, matmul_tile.cols, ceil_div(op.out.cols, MatmulScratch::block_cols)};
     const auto blocks = [&] { return rows.parts * cols.parts; };
     while (10 * blocks() < 9 * round_up(blocks(), threads)) {
         MatmulCut& longer = rows.size / rows.parts > cols.size / cols.parts ? rows : cols;

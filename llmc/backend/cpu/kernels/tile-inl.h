@@ -12,14 +12,21 @@
 HWY_BEFORE_NAMESPACE();
 namespace llmc::HWY_NAMESPACE {
 
-// The sums take three quarters of the vector registers.
-constexpr int64_t tile_rows = lanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
-constexpr int64_t tile_cols = 2 * lanes;
-static_assert(cpu_tile_rows % tile_rows == 0 && cpu_tile_cols % tile_cols == 0);
+// The part of a product that is summed in registers. It takes three quarters of them.
+struct Tile {
+    int64_t rows, cols;
 
-// A tile's product pauses for prefetches after this much of its depth, some 400 cycles. A core has as few as ten cache
-// misses in flight, so all of a tile's prefetches at once would stall it.
-constexpr int64_t stretch_depth = 384 / tile_rows;
+    constexpr int64_t vectors() const { return cols / lanes; }
+    // Its product pauses for prefetches after this much of the depth, some 400 cycles. A core has as few as ten cache
+    // misses in flight, so all of a tile's prefetches at once would stall it.
+    constexpr int64_t stretch() const { return 768 / (rows * vectors()); }
+};
+
+constexpr Tile narrow_tile{lanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6, 2 * lanes};  // it divides the usual head sizes
+constexpr Tile matmul_tile = lanes == 16 ? Tile{8, 3 * lanes} : narrow_tile;      // it needs fewer loads
+static_assert(cpu_tile_rows % matmul_tile.rows == 0 && cpu_tile_cols % matmul_tile.cols == 0);
+static_assert(cpu_head_cols % narrow_tile.cols == 0);
+
 constexpr int64_t line_bytes = cache_line_floats * sizeof(float);
 
 // Pulls a rectangle of memory into the cache a few lines at a time, so that the arithmetic hides the wait.
@@ -81,12 +88,12 @@ struct Destination {
     }
 };
 
-inline HWY_NOINLINE void store_tile_part(const float* sums, const Destination& destination) {
+inline HWY_NOINLINE void store_tile_part(Tile tile, const float* sums, const Destination& destination) {
     const Matrix to = destination.to;
     const Matrix addend = destination.addend;
-    for (int64_t row = 0; row < std::min(destination.rows, tile_rows); ++row) {
-        for_each_span(std::min(destination.cols, tile_cols), [=](Span span) {
-            const Floats sum = load(sums + row * tile_cols + span.first);
+    for (int64_t row = 0; row < std::min(destination.rows, tile.rows); ++row) {
+        for_each_span(std::min(destination.cols, tile.cols), [=](Span span) {
+            const Floats sum = load(sums + row * tile.cols + span.first);
             to[row].set(span, addend ? sum + addend[row][span] : sum);
         });
     }
@@ -95,58 +102,59 @@ inline HWY_NOINLINE void store_tile_part(const float* sums, const Destination& d
 // The product of a[row * RowStep + k * DepthStep] and b[k * b_step + col], over k below `depth`. It reads a whole
 // tile's rows and columns, whatever part is stored. Each sum is taken in the order of k. The prefetchers take a step
 // for each whole stretch of the depth.
-template <int64_t RowStep, int64_t DepthStep, class... Prefetchers>
+template <Tile Shape, int64_t RowStep, int64_t DepthStep, class... Prefetchers>
 HWY_INLINE void multiply_tile(const float* a, const float* b, int64_t b_step, int64_t depth,
                               const Destination& destination, Prefetchers&... prefetchers) {
-    Floats left[tile_rows], right[tile_rows];  // std::array's constructor is not compiled for this instruction set
-#pragma GCC unroll 12
-    for (int64_t row = 0; row < tile_rows; ++row) left[row] = right[row] = splat(0);
+    constexpr int64_t vectors = Shape.vectors(), count = Shape.rows * vectors, stretch = Shape.stretch();
+    constexpr bool wide = vectors > 2;
+    Floats sums[count];  // std::array's constructor is not compiled for this instruction set
+#pragma GCC unroll 24
+    for (int64_t i = 0; i < count; ++i) sums[i] = splat(0);
 
     const auto add_product = [&]() __attribute__((always_inline)) {
-        const Floats b_left = load(b);
-        const Floats b_right = load(b + lanes);
-#pragma GCC unroll 12
-        for (int64_t row = 0; row < tile_rows; ++row) {
-            const Floats factor = splat(a[row * RowStep]);
-            left[row] = hn::MulAdd(factor, b_left, left[row]);
-            right[row] = hn::MulAdd(factor, b_right, right[row]);
+#pragma GCC unroll 24
+        for (int64_t i = 0; i < count; ++i) {
+            sums[i] = hn::MulAdd(splat(a[i / vectors * RowStep]), load(b + i % vectors * lanes), sums[i]);
+        }
+        if constexpr (wide) {  // more lines a cycle than the hardware fetches ahead from the second level
+#pragma GCC unroll 3
+            for (int64_t i = 0; i < vectors; ++i) __builtin_prefetch(b + 6 * b_step + i * lanes);
         }
         a += DepthStep;
         b += b_step;
     };
-    for (; depth >= stretch_depth; depth -= stretch_depth) {
+    for (; sizeof...(Prefetchers) > 0 && depth >= stretch; depth -= stretch) {
         (prefetchers.step(), ...);
 #pragma GCC unroll 4
-        for (int64_t k = 0; k < stretch_depth; ++k) add_product();
+        for (int64_t k = 0; k < stretch; k += wide ? 2 : 1) {
+            add_product();
+            if constexpr (wide) add_product();  // GCC finds so long a body not worth unrolling
+        }
     }
 #pragma GCC unroll 4
     for (; depth > 0; --depth) add_product();
 
-    const bool plain = destination.rows >= tile_rows && destination.cols >= tile_cols && !destination.to.first.bf16 &&
+    const auto offset = [](int64_t i, int64_t stride) { return i / vectors * stride + i % vectors * lanes; };
+    const bool plain = destination.rows >= Shape.rows && destination.cols >= Shape.cols && !destination.to.first.bf16 &&
                        !destination.addend.first.bf16;
     if (plain && destination.addend) {
         const float* addend = destination.addend.first.floats();
-#pragma GCC unroll 12
-        for (int64_t row = 0; row < tile_rows; ++row, addend += destination.addend.stride) {
-            left[row] = left[row] + load(addend);
-            right[row] = right[row] + load(addend + lanes);
-        }
+#pragma GCC unroll 24
+        for (int64_t i = 0; i < count; ++i) sums[i] = sums[i] + load(addend + offset(i, destination.addend.stride));
     }
-    HWY_ALIGN std::array<float, tile_rows * tile_cols> sums;
-    float* to = plain ? destination.to.first.floats() : sums.data();
-    const int64_t stride = plain ? destination.to.stride : tile_cols;
-#pragma GCC unroll 12
-    for (int64_t row = 0; row < tile_rows; ++row, to += stride) {
-        store(to, left[row]);
-        store(to + lanes, right[row]);
-    }
-    if (!plain) store_tile_part(sums.data(), Destination(destination));
+    HWY_ALIGN std::array<float, count * lanes> whole;
+    float* to = plain ? destination.to.first.floats() : whole.data();
+    const int64_t stride = plain ? destination.to.stride : Shape.cols;
+#pragma GCC unroll 24
+    for (int64_t i = 0; i < count; ++i) store(to + offset(i, stride), sums[i]);
+    if (!plain) store_tile_part(Shape, whole.data(), Destination(destination));
 }
 
 // to[row * stride + col] = from[row][col], padded with zeros to whole tiles.
-inline void pack_rows(float* to, int64_t stride, Matrix from, int64_t rows, int64_t cols) {
-    const int64_t padded_cols = round_up(cols, tile_cols);
-    for (int64_t row = 0; row < round_up(rows, tile_rows); ++row, to += stride) {
+template <Tile Shape>
+void pack_rows(float* to, int64_t stride, Matrix from, int64_t rows, int64_t cols) {
+    const int64_t padded_cols = round_up(cols, Shape.cols);
+    for (int64_t row = 0; row < round_up(rows, Shape.rows); ++row, to += stride) {
         const int64_t count = row < rows ? cols : 0;
         for_each_span(count, [=](Span span) { store(to + span.first, from[row][span]); });
         for (int64_t col = round_up(count, lanes); col < padded_cols; col += lanes) store(to + col, splat(0));
@@ -176,7 +184,7 @@ void pack_panels(float* to, int64_t panel_step, Matrix from, int64_t depth, int6
 #if HWY_TARGET == HWY_SCALAR
 constexpr int64_t transposed_depth = 1;
 
-HWY_INLINE void transpose_rows(float* to, Matrix from) {
+HWY_INLINE void transpose_rows(float* to, int64_t /*stride*/, Matrix from) {
     *to = from.first.at(0);
 }
 #else
@@ -194,32 +202,33 @@ HWY_INLINE hn::Vec<Tag> load_quads(Tag tag, Matrix from) {
 }
 
 // Four elements of `lanes` rows become a vector in each of four rows of a panel. Interleaving works quad by quad.
-HWY_INLINE void transpose_rows(float* to, Matrix from) {
+HWY_INLINE void transpose_rows(float* to, int64_t stride, Matrix from) {
     const FloatTag tag;
     const Floats row0 = load_quads(tag, from), row1 = load_quads(tag, {from[1], from.stride});
     const Floats row2 = load_quads(tag, {from[2], from.stride}), row3 = load_quads(tag, {from[3], from.stride});
     const Floats even_low = hn::InterleaveLower(tag, row0, row2), even_high = hn::InterleaveUpper(tag, row0, row2);
     const Floats odd_low = hn::InterleaveLower(tag, row1, row3), odd_high = hn::InterleaveUpper(tag, row1, row3);
     store(to, hn::InterleaveLower(tag, even_low, odd_low));
-    store(to + tile_cols, hn::InterleaveUpper(tag, even_low, odd_low));
-    store(to + 2 * tile_cols, hn::InterleaveLower(tag, even_high, odd_high));
-    store(to + 3 * tile_cols, hn::InterleaveUpper(tag, even_high, odd_high));
+    store(to + stride, hn::InterleaveUpper(tag, even_low, odd_low));
+    store(to + 2 * stride, hn::InterleaveLower(tag, even_high, odd_high));
+    store(to + 3 * stride, hn::InterleaveUpper(tag, even_high, odd_high));
 }
 #endif
 
-// As pack_panels<tile_cols>(), from the transpose: `from` is (cols, depth).
-inline void pack_transposed(float* to, int64_t panel_step, Matrix from, int64_t depth, int64_t cols) {
-    for (int64_t col = 0; col < round_up(cols, tile_cols); col += lanes) {
-        float* column = to + col / tile_cols * panel_step + col % tile_cols;
+// As pack_panels(), from the transpose: `from` is (cols, depth).
+template <int64_t Width>
+void pack_transposed(float* to, int64_t panel_step, Matrix from, int64_t depth, int64_t cols) {
+    for (int64_t col = 0; col < round_up(cols, Width); col += lanes) {
+        float* column = to + col / Width * panel_step + col % Width;
         int64_t k = 0;
         if (col + lanes <= cols) {
             const Matrix rows = {from[col], from.stride};
             for (; k + transposed_depth <= depth; k += transposed_depth) {
-                transpose_rows(column + k * tile_cols, {rows.first.from(k), rows.stride});
+                transpose_rows(column + k * Width, Width, {rows.first.from(k), rows.stride});
             }
         }
         for (; k < depth; ++k) {
-            for (int64_t i = 0; i < lanes; ++i) column[k * tile_cols + i] = col + i < cols ? from[col + i].at(k) : 0;
+            for (int64_t i = 0; i < lanes; ++i) column[k * Width + i] = col + i < cols ? from[col + i].at(k) : 0;
         }
     }
 }
