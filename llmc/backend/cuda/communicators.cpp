@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "llmc/backend/cuda/runtime.h"
+#include "llmc/base/environment.h"
 #include "llmc/base/error.h"
 
 namespace llmc::cuda {
@@ -34,9 +35,9 @@ std::string describe_nccl_error(ncclResult_t result) {
 
 // Returns whether NCCL will order the launches of different communicators.
 bool configure_nccl(const Peers& peers) {
-    unsetenv("NCCL_COMM_BLOCKING");  // it would overrule our choice, and no deadline could be kept
-    if (peers.one_host) setenv("NCCL_SOCKET_IFNAME", "=lo", /*overwrite=*/0);
-    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
+    remove_variable("NCCL_COMM_BLOCKING");  // it would overrule our choice, and no deadline could be kept
+    if (peers.one_host) default_variable("NCCL_SOCKET_IFNAME", "=lo");
+    default_variable("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
     const char* implicit = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
     return implicit != nullptr && std::string_view(implicit) == "1";
 }

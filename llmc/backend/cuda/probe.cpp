@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "llmc/backend/cuda/runtime.h"
+#include "llmc/base/environment.h"
 #include "llmc/base/error.h"
 
 namespace llmc {
@@ -68,7 +69,7 @@ std::string explain_absence(cudaError_t status) {
 void cuda::configure_driver() {
     // Streams that share one of the driver's queues wait for each other, so a copy or a collective could get stuck
     // behind the host's optimizer. The default of 8 queues is fewer than our streams and NCCL's.
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*overwrite=*/0);
+    default_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
 }
 
 Gpu cuda::describe_gpu(const cudaDeviceProp& properties) {
