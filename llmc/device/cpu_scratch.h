@@ -31,8 +31,7 @@ struct MatmulScratch {
 // One thread's share, in square blocks of queries and keys.
 struct AttentionScratch {
     static constexpr int64_t block = 96;
-    static constexpr int64_t head_stride = 256 + cache_line_floats;  // of a block's rows, for any head size
-    static constexpr int64_t head_block = block * head_stride;
+    static constexpr int64_t head_block = block * (256 + cache_line_floats);  // for any head size
     static constexpr int64_t score_block = block * block;
     static constexpr int64_t floats = 7 * head_block + 2 * score_block;
 };

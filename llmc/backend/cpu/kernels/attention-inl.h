@@ -14,8 +14,13 @@ HWY_BEFORE_NAMESPACE();
 namespace llmc::HWY_NAMESPACE {
 
 constexpr int64_t attention_block = AttentionScratch::block;
-constexpr int64_t head_stride = AttentionScratch::head_stride;
 static_assert(attention_block % narrow_tile.rows == 0 && attention_block % narrow_tile.cols == 0);
+
+// Of the rows of a packed block: close, so that they lie on few pages, and an odd number of cache lines, so that they
+// spread over the cache's sets.
+constexpr int64_t head_stride(int64_t head_dim) {
+    return round_up(head_dim, cpu_head_cols) + cache_line_floats;
+}
 
 // Up to attention_block tokens. Blocks count from the start of their sequence, so its neighbours cannot affect it.
 struct TokenBlock {
@@ -51,38 +56,51 @@ inline Matrix head_of(const Tensor& tensor, const Attention& op, int64_t head, c
 }
 
 inline void pack_head(float* to, const Tensor& tensor, const Attention& op, int64_t head, const TokenBlock& block) {
-    pack_rows<narrow_tile>(to, head_stride, head_of(tensor, op, head, block), block.size(), op.head_dim);
+    pack_rows<Tile{cpu_tile_rows, narrow_tile.cols}>(to, head_stride(op.head_dim), head_of(tensor, op, head, block),
+                                                     block.size(), op.head_dim);
 }
 
 inline void pack_head_transposed(float* to, const Tensor& tensor, const Attention& op, int64_t head,
                                  const TokenBlock& block) {
-    pack_transposed<narrow_tile.cols>(to, op.head_dim * narrow_tile.cols, head_of(tensor, op, head, block), op.head_dim,
-                                      block.size());
+    pack_transposed<narrow_tile.cols, attention_block>(to, narrow_tile.cols, head_of(tensor, op, head, block),
+                                                       op.head_dim, block.size());
 }
 
-// For a later pack_head(), during one product of blocks. A head's rows are too far apart for the hardware's prefetcher.
+// For later use, during one product of blocks. A head's rows are too far apart for the hardware's prefetcher.
+inline Prefetcher prefetch_block(Matrix from, int64_t rows, int64_t head_dim) {
+    constexpr int64_t tiles = attention_block * attention_block / (narrow_tile.rows * narrow_tile.cols);
+    return {from, std::max<int64_t>(rows, 0), head_dim, ceil_div(tiles * head_dim, narrow_tile.stretch())};
+}
+
 inline Prefetcher prefetch_head(const Tensor& tensor, const Attention& op, int64_t head, const TokenBlock& block) {
-    constexpr int64_t tiles = attention_block / narrow_tile.rows * (64 / narrow_tile.cols);
-    return {head_of(tensor, op, head, block), std::max<int64_t>(block.size(), 0), op.head_dim, tiles};
+    return prefetch_block(head_of(tensor, op, head, block), block.size(), op.head_dim);
 }
 
 // The part of a block of scores that the causal mask leaves. Tiles outside it are skipped.
 enum class Triangle : uint8_t { none, lower, upper };
 
-// scores[i][j] = the dot product of left[i] and right[j], from pack_head() and pack_head_transposed().
-inline HWY_NOINLINE void multiply_heads(float* scores, const float* left, const float* right, int64_t rows,
-                                        int64_t cols, int64_t head_dim, Triangle triangle, Prefetcher next) {
-    for (int64_t row = 0; row < rows; row += narrow_tile.rows) {
-        const int64_t begin = triangle == Triangle::upper ? row - row % narrow_tile.cols : 0;
-        const int64_t end = triangle == Triangle::lower ? std::min(cols, row + narrow_tile.rows) : cols;
-        for (int64_t col = begin; col < end; col += narrow_tile.cols) {
-            next.step();
+template <Tile Shape>
+HWY_NOINLINE void multiply_heads_in(float* scores, const float* left, const float* right, int64_t rows, int64_t cols,
+                                    int64_t head_dim, Triangle triangle, Prefetcher next) {
+    const int64_t stride = head_stride(head_dim);
+    for (int64_t col = 0; col < cols; col += Shape.cols) {
+        const int64_t begin = triangle == Triangle::lower ? col - col % Shape.rows : 0;
+        const int64_t end = triangle == Triangle::upper ? std::min(rows, col + Shape.cols) : rows;
+        for (int64_t row = begin; row < end; row += Shape.rows) {
             const Matrix to = matrix_of(scores + row * attention_block + col, attention_block);
-            multiply_tile<narrow_tile, head_stride, 1>(left + row * head_stride, right + col * head_dim,
-                                                       narrow_tile.cols, head_dim,
-                                                       {to, {}, narrow_tile.rows, narrow_tile.cols});
+            multiply_tile<Shape, 1>(left + row * stride, stride, right + col, attention_block, head_dim,
+                                    {to, {}, Shape.rows, Shape.cols}, next);
         }
     }
+}
+
+// scores[i][j] = the dot product of left[i] and right[j], from pack_head() and pack_head_transposed().
+inline void multiply_heads(float* scores, const float* left, const float* right, int64_t rows, int64_t cols,
+                           int64_t head_dim, Triangle triangle, const Prefetcher& next) {
+    const bool whole = rows == attention_block && cols == attention_block && triangle == Triangle::none;
+    const auto multiply =
+        whole ? multiply_heads_in<matmul_tile> : multiply_heads_in<Tile{matmul_tile.rows, narrow_tile.cols}>;
+    multiply(scores, left, right, rows, cols, head_dim, triangle, next);
 }
 
 // destination = weights x heads, with the block of weights transposed or not. `triangle` is that of the factor.
@@ -91,21 +109,21 @@ HWY_NOINLINE void weigh_heads(const Destination destination, const float* weight
                               Triangle triangle, Prefetcher next = {}) {
     constexpr int64_t row_step = Transposed ? 1 : attention_block;
     constexpr int64_t depth_step = Transposed ? attention_block : 1;
-    for (int64_t row = 0; row < destination.rows; row += narrow_tile.rows) {
-        const int64_t begin = triangle == Triangle::upper ? row : 0;
-        const int64_t end = triangle == Triangle::lower ? std::min(depth, row + narrow_tile.rows) : depth;
-        for (int64_t col = 0; col < destination.cols; col += narrow_tile.cols) {
-            next.step();
-            multiply_tile<narrow_tile, row_step, depth_step>(weights + row * row_step + begin * depth_step,
-                                                             heads + begin * head_stride + col, head_stride,
-                                                             end - begin, destination.from(row, col));
+    const int64_t stride = head_stride(destination.cols);
+    for (int64_t col = 0; col < destination.cols; col += narrow_tile.cols) {
+        for (int64_t row = 0; row < destination.rows; row += narrow_tile.rows) {
+            const int64_t begin = triangle == Triangle::upper ? row : 0;
+            const int64_t end = triangle == Triangle::lower ? std::min(depth, row + narrow_tile.rows) : depth;
+            multiply_tile<narrow_tile, depth_step>(weights + row * row_step + begin * depth_step, row_step,
+                                                   heads + begin * stride + col, stride, end - begin,
+                                                   destination.from(row, col), next);
         }
     }
 }
 
 // Sums in a thread's scratch, in whole tiles. The first contribution overwrites them.
 inline Destination head_sums(float* sums, int64_t rows, int64_t head_dim, bool first) {
-    const Matrix matrix = matrix_of(sums, head_stride);
+    const Matrix matrix = matrix_of(sums, head_stride(head_dim));
     return {matrix, first ? Matrix{} : matrix, round_up(rows, narrow_tile.rows), round_up(head_dim, narrow_tile.cols)};
 }
 
@@ -122,16 +140,15 @@ struct RunningSoftmax {
     std::array<float, attention_block> largest{}, sum{};
     std::array<float, attention_block> correction{};  // for what was summed under the previous maximum
 
-    // Turns the scores into weights, not yet divided by their sum.
-    void absorb(float* scores, int64_t keys, int64_t queries, float scale) {
+    // Turns the scores into weights, not yet divided by their sum. On the diagonal, no query sees a later key.
+    void absorb(float* scores, int64_t keys, int64_t queries, bool diagonal, float scale) {
         for (int64_t query = 0; query < queries; query += lanes) {
             float* column = scores + query;
+            const int64_t seen = diagonal ? mask(column, query, keys) : keys;
             const Floats before = load(&largest[query]);
-            Floats maximum = splat(minus_infinity);
-            for (int64_t key = 0; key < keys; ++key) maximum = hn::Max(maximum, load(column + key * attention_block));
-            maximum = hn::Max(before, maximum * splat(scale));
+            const Floats maximum = hn::Max(before, largest_of(column, seen) * splat(scale));
             Floats added = splat(0);
-            for (int64_t key = 0; key < keys; ++key) {
+            for (int64_t key = 0; key < seen; ++key) {
                 const Floats weight =
                     exponential(hn::MulSub(load(column + key * attention_block), splat(scale), maximum));
                 store(column + key * attention_block, weight);
@@ -143,6 +160,29 @@ struct RunningSoftmax {
             store(&sum[query], hn::MulAdd(load(&sum[query]), factor, added));
         }
     }
+
+private:
+    // Returns the number of keys that any of this vector of queries sees. The later ones get their weight, 0.
+    static int64_t mask(float* column, int64_t query, int64_t keys) {
+        const int64_t seen = std::min(keys, query + lanes);
+        for (int64_t key = query + 1; key < seen; ++key) {
+            float* at = column + key * attention_block;
+            store(at, hn::IfThenElse(hn::FirstN(FloatTag(), key - query), splat(minus_infinity), load(at)));
+        }
+        for (int64_t key = seen; key < keys; ++key) store(column + key * attention_block, splat(0));
+        return seen;
+    }
+
+    static Floats largest_of(const float* column, int64_t keys) {
+        const auto at = [=](int64_t key) { return load(column + key * attention_block); };
+        Floats maximum = splat(minus_infinity);
+        int64_t key = 0;
+        for (; key + 4 <= keys; key += 4) {  // so that a comparison need not wait for the one before
+            maximum = hn::Max(maximum, hn::Max(hn::Max(at(key), at(key + 1)), hn::Max(at(key + 2), at(key + 3))));
+        }
+        for (; key < keys; ++key) maximum = hn::Max(maximum, at(key));
+        return maximum;
+    }
 };
 
 inline void attend(const Attention& op, int64_t head, const TokenBlock& queries, float* scratch) {
@@ -153,6 +193,7 @@ inline void attend(const Attention& op, int64_t head, const TokenBlock& queries,
     float* scores = sums + AttentionScratch::head_block;
     const int64_t key_head = head / (op.q.cols / op.k.cols);
     const int64_t count = queries.size();
+    const int64_t stride = head_stride(op.head_dim);
 
     pack_head_transposed(q, op.q, op, head, queries);
     RunningSoftmax softmax;
@@ -164,25 +205,25 @@ inline void attend(const Attention& op, int64_t head, const TokenBlock& queries,
         pack_head(k, op.k, op, key_head, keys);
         multiply_heads(scores, k, q, keys.size(), count, op.head_dim, diagonal ? Triangle::upper : Triangle::none,
                        prefetch_head(op.v, op, key_head, keys));
-        for (int64_t key = 0; diagonal && key < count; ++key) {
-            std::fill_n(scores + key * attention_block, key, minus_infinity);
-        }
-        softmax.absorb(scores, keys.size(), count, attention_scale(op));
+        softmax.absorb(scores, keys.size(), count, diagonal, attention_scale(op));
         for (int64_t query = 0; !first && query < count; ++query) {
-            float* row = sums + query * head_stride;
+            if (softmax.correction[query] == 1) continue;
+            float* row = sums + query * stride;
             scale_row(matrix_of(row, 0).first, row, round_up(op.head_dim, lanes), softmax.correction[query]);
         }
         pack_head(v, op.v, op, key_head, keys);
         weigh_heads<true>(head_sums(sums, count, op.head_dim, first), scores, v, keys.size(),
                           diagonal ? Triangle::lower : Triangle::none,
-                          prefetch_head(op.k, op, key_head, keys.at(token + attention_block)));
+                          diagonal ? prefetch_head(op.out, op, head, queries)
+                                   : prefetch_head(op.k, op, key_head, keys.at(token + attention_block)));
     }
 
     const Matrix out = head_of(op.out, op, head, queries);
-    float* log_sums = op.stats.row<float>() + queries.begin * (op.q.cols / op.head_dim) + head;
+    const int64_t heads = op.q.cols / op.head_dim;
+    float* log_sums = op.stats.row<float>() + queries.begin * heads + head;
     for (int64_t query = 0; query < count; ++query) {
-        scale_row(out[query], sums + query * head_stride, op.head_dim, 1 / softmax.sum[query]);
-        log_sums[query * (op.q.cols / op.head_dim)] = softmax.largest[query] + std::log(softmax.sum[query]);
+        scale_row(out[query], sums + query * stride, op.head_dim, 1 / softmax.sum[query]);
+        log_sums[query * heads] = softmax.largest[query] + std::log(softmax.sum[query]);
     }
 }
 

@@ -39,8 +39,8 @@ public:
         const Matrix d_k = head_of(op_.d_k, forward_, key_head_, keys_);
         const Matrix d_v = head_of(op_.d_v, forward_, key_head_, keys_);
         for (int64_t key = 0; key < keys_.size(); ++key) {
-            scale_row(d_k[key], block(d_k_sums) + key * head_stride, forward_.head_dim, 1);
-            scale_row(d_v[key], block(d_v_sums) + key * head_stride, forward_.head_dim, 1);
+            scale_row(d_k[key], block(d_k_sums) + key * head_stride(forward_.head_dim), forward_.head_dim, 1);
+            scale_row(d_v[key], block(d_v_sums) + key * head_stride(forward_.head_dim), forward_.head_dim, 1);
         }
     }
 
@@ -73,14 +73,14 @@ private:
         if (first_keys) find_deltas(deltas, head_of(forward_.out, forward_, head, queries), count);
         differentiate_softmax(queries, head, deltas);
 
+        const Matrix sums = matrix_of(shared_ + layout_.d_q + slot * layout_.padded_head_dim, layout_.padded_head_dim);
         weigh_heads<true>(head_sums(block(d_v_sums), keys_.size(), head_dim, first_visit_), weights(),
-                          block(d_out_rows), count, upper);
+                          block(d_out_rows), count, upper, prefetch_block(sums, count, head_dim));
         weigh_heads<true>(head_sums(block(d_k_sums), keys_.size(), head_dim, first_visit_), d_scores(), block(q_rows),
                           count, upper);
         first_visit_ = false;
 
         // The diagonal is the last key block that these queries see.
-        const Matrix sums = matrix_of(shared_ + layout_.d_q + slot * layout_.padded_head_dim, layout_.padded_head_dim);
         const Matrix to = diagonal ? head_of(op_.d_q, forward_, head, queries) : sums;
         weigh_heads<false>({to, first_keys ? Matrix{} : sums, count, head_dim}, d_scores(), block(k_rows), keys_.size(),
                            lower, prefetch_next_queries(queries, head));
@@ -94,7 +94,7 @@ private:
     // A query's delta is the mean, under its softmax, of the weights' gradient. That equals d_out . out.
     void find_deltas(float* deltas, Matrix out, int64_t count) const {
         for (int64_t query = 0; query < count; ++query) {
-            const float* d_out = block(d_out_rows) + query * head_stride;
+            const float* d_out = block(d_out_rows) + query * head_stride(forward_.head_dim);
             const auto product = [=](Span span) { return out[query][span] * load(d_out + span.first); };
             deltas[query] = static_cast<float>(sum_over(forward_.head_dim, product));
         }

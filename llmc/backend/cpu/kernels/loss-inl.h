@@ -35,7 +35,10 @@ inline RowSummary summarise(const Logits& logits, int64_t row) {
     for_each_span(logits.valid,
                   [&](Span span) { maxima = hn::Max(maxima, span.or_else(values[span], minus_infinity)); });
     const Floats largest = hn::MaxOfLanes(FloatTag(), maxima);
-    const double sum = sum_over(logits.valid, [=](Span span) { return exponential(values[span] - largest); });
+    const double sum = sum_over(logits.valid, [=, next = row_of(logits.values, row + 1)](Span span) {
+        __builtin_prefetch(next.from(span.first).data, 0, 2);  // this pass has arithmetic to hide the wait behind
+        return exponential(values[span] - largest);
+    });
     const int64_t target = target_column(logits, row);
     return {hn::GetLane(largest), static_cast<float>(sum), target < 0 ? 0 : values.at(target)};
 }

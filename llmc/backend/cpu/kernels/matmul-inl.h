@@ -34,7 +34,7 @@ public:
 
     void multiply() const {
         for (int64_t k = 0; k < depth_; k += slice_depth) {
-            if (a_transposed_) pack_panels<tile_rows>(packed_a_, a_panel, a_.from(k, 0), depth_at(k), rows_);
+            if (a_transposed_) pack_panels<tile_rows, true>(packed_a_, a_panel, a_.from(k, 0), depth_at(k), rows_);
             const bool last = k + slice_depth >= depth_;
             const Destination destination{last ? out_ : sums_, k == 0 ? initial_ : sums_, rows_, cols_};
             for (int64_t col = 0; col < cols_; col += strip_cols) {
@@ -104,8 +104,8 @@ private:
             for (int64_t col = 0; col < cols; col += tile_cols, b += b_panel) {
                 const Destination tile = destination.from(row, col);
                 FixedPrefetcher<ceil_div(tile_rows, tile_stretches), tile_cols> sums(tile.to);
-                multiply_tile<matmul_tile, RowStep, DepthStep>(a, b, tile_cols, depth, tile, sums, next_a, next_rows,
-                                                               next_b);
+                multiply_tile<matmul_tile, DepthStep>(a, RowStep, b, tile_cols, depth, tile, sums, next_a, next_rows,
+                                                      next_b);
             }
         }
     }

@@ -6,6 +6,8 @@
 #define LLMC_CPU_TILE_INL_H
 #endif
 
+#include <bit>
+
 #include "llmc/backend/cpu/kernels/vector-inl.h"
 #include "llmc/device/cpu_scratch.h"
 
@@ -63,7 +65,7 @@ public:
     explicit FixedPrefetcher(Matrix from) : row_(from.first.data), stride_(from.stride * from.first.element_bytes()) {}
 
     HWY_INLINE void step() {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int64_t row = 0; row < Rows; ++row, row_ += stride_) {
 #pragma GCC unroll 16
             for (int64_t col = 0; col < Cols; col += cache_line_floats) {
@@ -99,11 +101,11 @@ inline HWY_NOINLINE void store_tile_part(Tile tile, const float* sums, const Des
     }
 }
 
-// The product of a[row * RowStep + k * DepthStep] and b[k * b_step + col], over k below `depth`. It reads a whole
+// The product of a[row * row_step + k * DepthStep] and b[k * b_step + col], over k below `depth`. It reads a whole
 // tile's rows and columns, whatever part is stored. Each sum is taken in the order of k. The prefetchers take a step
 // for each whole stretch of the depth.
-template <Tile Shape, int64_t RowStep, int64_t DepthStep, class... Prefetchers>
-HWY_INLINE void multiply_tile(const float* a, const float* b, int64_t b_step, int64_t depth,
+template <Tile Shape, int64_t DepthStep, class... Prefetchers>
+HWY_INLINE void multiply_tile(const float* a, int64_t row_step, const float* b, int64_t b_step, int64_t depth,
                               const Destination& destination, Prefetchers&... prefetchers) {
     constexpr int64_t vectors = Shape.vectors(), count = Shape.rows * vectors, stretch = Shape.stretch();
     constexpr bool wide = vectors > 2;
@@ -114,7 +116,7 @@ HWY_INLINE void multiply_tile(const float* a, const float* b, int64_t b_step, in
     const auto add_product = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 24
         for (int64_t i = 0; i < count; ++i) {
-            sums[i] = hn::MulAdd(splat(a[i / vectors * RowStep]), load(b + i % vectors * lanes), sums[i]);
+            sums[i] = hn::MulAdd(splat(a[i / vectors * row_step]), load(b + i % vectors * lanes), sums[i]);
         }
         if constexpr (wide) {  // more lines a cycle than the hardware fetches ahead from the second level
 #pragma GCC unroll 3
@@ -161,20 +163,40 @@ void pack_rows(float* to, int64_t stride, Matrix from, int64_t rows, int64_t col
     }
 }
 
-// Cuts `from` (depth, cols) into panels of Width columns, `panel_step` floats apart, each dense and padded with zeros.
-// It may write up to a vector past a panel's end.
+// The first Width elements of each row, in vectors no wider than they need: those may read and write a little more.
 template <int64_t Width>
+HWY_INLINE void copy_to_panel(float* to, Matrix from, int64_t rows) {
+    constexpr hn::CappedTag<float, std::bit_ceil(uint64_t{Width})> tag;
+    for (int64_t row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
+        for (int64_t col = 0; col < Width; col += hn::MaxLanes(tag)) {
+            hn::StoreU(from[row].from(col).front(tag), tag, to + row * Width + col);
+        }
+    }
+}
+
+// Cuts `from` (depth, cols) into panels of Width columns, `panel_step` floats apart, each dense and padded with zeros.
+// It may write up to a vector past a panel's end. `Cold` says that neither side is in the cache.
+template <int64_t Width, bool Cold = false>
 void pack_panels(float* to, int64_t panel_step, Matrix from, int64_t depth, int64_t cols) {
     constexpr int64_t batch = 8;  // rows read side by side
-    for (int64_t begin = 0; begin < depth; begin += batch) {
-        const int64_t end = std::min(depth, begin + batch);
-        float* panel = to;
+    constexpr int64_t panels_ahead = 4, cols_ahead = 4 * cache_line_floats;
+    for (int64_t k = 0; k < depth; k += batch) {
+        const int64_t rows = std::min(batch, depth - k);
+        float* panel = to + k * Width;
         for (int64_t first = 0; first < cols; first += Width, panel += panel_step) {
-            for (int64_t k = begin; k < end; ++k) {
-#pragma GCC unroll 4
+            const Matrix part{from[k].from(first), from.stride};
+            if constexpr (Cold) {
+                FixedPrefetcher<1, batch * Width>(matrix_of(panel + panels_ahead * panel_step, 0)).step();
+                if (first % cache_line_floats < Width) FixedPrefetcher<batch, 1>(part.from(0, cols_ahead)).step();
+            }
+            if (first + round_up(Width, lanes) <= cols) {
+                copy_to_panel<Width>(panel, part, rows);
+                continue;
+            }
+            for (int64_t row = 0; row < rows; ++row) {
                 for (int64_t col = 0; col < Width; col += lanes) {
-                    const Span span{first + col, std::min(cols - first - col, lanes)};
-                    store(panel + k * Width + col, from[k][span]);
+                    store(panel + row * Width + col, part[row][Span{col, std::min(cols - first - col, lanes)}]);
                 }
             }
         }
@@ -194,7 +216,7 @@ constexpr int64_t transposed_depth = 4;
 template <class Tag>
 HWY_INLINE hn::Vec<Tag> load_quads(Tag tag, Matrix from) {
     if constexpr (hn::MaxLanes(Tag()) == 4) {
-        return from.first.bf16 ? load_bf16(tag, from.first.halves()) : hn::LoadU(tag, from.first.floats());
+        return from.first.front(tag);
     } else {
         const hn::Half<Tag> half;
         return hn::Combine(tag, load_quads(half, {from[hn::MaxLanes(half)], from.stride}), load_quads(half, from));
@@ -215,8 +237,8 @@ HWY_INLINE void transpose_rows(float* to, int64_t stride, Matrix from) {
 }
 #endif
 
-// As pack_panels(), from the transpose: `from` is (cols, depth).
-template <int64_t Width>
+// As pack_panels(), from the transpose: `from` is (cols, depth). With a longer Stride, panels may lie side by side.
+template <int64_t Width, int64_t Stride = Width>
 void pack_transposed(float* to, int64_t panel_step, Matrix from, int64_t depth, int64_t cols) {
     for (int64_t col = 0; col < round_up(cols, Width); col += lanes) {
         float* column = to + col / Width * panel_step + col % Width;
@@ -224,11 +246,11 @@ void pack_transposed(float* to, int64_t panel_step, Matrix from, int64_t depth, 
         if (col + lanes <= cols) {
             const Matrix rows = {from[col], from.stride};
             for (; k + transposed_depth <= depth; k += transposed_depth) {
-                transpose_rows(column + k * Width, Width, {rows.first.from(k), rows.stride});
+                transpose_rows(column + k * Stride, Stride, {rows.first.from(k), rows.stride});
             }
         }
         for (; k < depth; ++k) {
-            for (int64_t i = 0; i < lanes; ++i) column[k * Width + i] = col + i < cols ? from[col + i].at(k) : 0;
+            for (int64_t i = 0; i < lanes; ++i) column[k * Stride + i] = col + i < cols ? from[col + i].at(k) : 0;
         }
     }
 }

@@ -115,6 +115,12 @@ struct Row {
     HWY_INLINE uint16_t* halves() const { return reinterpret_cast<uint16_t*>(data); }
     HWY_INLINE float at(int64_t index) const { return bf16 ? bf16_to_float(halves()[index]) : floats()[index]; }
 
+    // The first elements, as many as the tag has lanes.
+    template <class Tag>
+    HWY_INLINE hn::Vec<Tag> front(Tag tag) const {
+        return bf16 ? load_bf16(tag, halves()) : hn::LoadU(tag, floats());
+    }
+
     // Lanes past the span's count are 0.
     HWY_INLINE Floats operator[](Span span) const {
         if (span.count < lanes) return load_part(from(span.first), span.count);
