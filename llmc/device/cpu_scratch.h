@@ -17,7 +17,7 @@ constexpr int64_t cache_line_floats = 16;
 struct MatmulScratch {
     static constexpr int64_t block_rows = 1032;
     static constexpr int64_t block_cols = 1536;
-    static constexpr int64_t slice_depth = 256;
+    static constexpr int64_t slice_depth = 576;  // at most
     static constexpr int64_t strip_cols = 192;
     static constexpr int64_t padded_depth = slice_depth + cache_line_floats;  // spreads rows over the cache's sets
 

@@ -12,6 +12,7 @@
 
 #include "llmc/backend/cpu/cpu_backend.h"
 #include "llmc/base/numbers.h"
+#include "llmc/device/cpu_scratch.h"
 #include "llmc/device/scratch.h"
 
 namespace {
@@ -106,7 +107,8 @@ TEST(CpuBackend, AllocatesNothingOnceWarm) {
 }
 
 TEST(CpuBackend, MultipliesAcrossBlocksSlicesAndStrips) {
-    constexpr int64_t rows = 1048, cols = 1544, depth = 520;
+    constexpr int64_t rows = MatmulScratch::block_rows + 16, cols = MatmulScratch::block_cols + 8;
+    constexpr int64_t depth = 2 * MatmulScratch::slice_depth + 8;
     using Form = Matmul::Form;
     for (const Form form : {Form::forward, Form::input_gradient, Form::weight_gradient}) {
         Cpu cpu(form == Form::forward ? 1 : 5);

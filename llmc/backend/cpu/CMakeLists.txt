@@ -13,7 +13,14 @@ target_compile_definitions(llmc_cpu PRIVATE "HWY_DISABLED_TARGETS=(~(${kernel_ta
 target_compile_options(llmc_cpu PRIVATE -ffp-contract=off)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # The bodies of the vector loops are lambdas, and too long for GCC to inline of its own accord.
-    set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS --param=max-inline-insns-single=400)
+    set(kernel_options --param=max-inline-insns-single=400)
+    # Skylake and its successors up to Comet Lake decode a loop anew each time if a jump crosses a 32-byte boundary.
+    include(CheckCXXCompilerFlag)
+    check_cxx_compiler_flag(-Wa,-mbranches-within-32B-boundaries LLMC_CAN_ALIGN_JUMPS)
+    if(LLMC_CAN_ALIGN_JUMPS)
+        list(APPEND kernel_options -Wa,-mbranches-within-32B-boundaries -falign-loops=32)
+    endif()
+    set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS "${kernel_options}")
 endif()
 
 include(collectives.cmake)

@@ -108,6 +108,7 @@ std::vector<AttentionShape> attention_shapes() {
         {"head_of_100", 2, 1, 100, {37}},
         {"head_of_250", 1, 1, 250, {35}},
         {"long", 1, 1, 8, {532}},
+        {"whole_blocks", 1, 1, 72, {200}},
         {"sharp", 2, 1, 16, {130}, separate, 8},
         {"deterministic", 4, 2, 64, {66}, fused, 1.5, true},
         {"documents", 4, 2, 32, {1, 70, 2, 1, 54, 64, 17}, packed},

@@ -98,8 +98,8 @@ HWY_NOINLINE void multiply_heads_in(float* scores, const float* left, const floa
 inline void multiply_heads(float* scores, const float* left, const float* right, int64_t rows, int64_t cols,
                            int64_t head_dim, Triangle triangle, const Prefetcher& next) {
     const bool whole = rows == attention_block && cols == attention_block && triangle == Triangle::none;
-    const auto multiply =
-        whole ? multiply_heads_in<matmul_tile> : multiply_heads_in<Tile{matmul_tile.rows, narrow_tile.cols}>;
+    const auto multiply = whole ? multiply_heads_in<Tile{matmul_tile.rows, matmul_tile.cols}>
+                                : multiply_heads_in<Tile{matmul_tile.rows, narrow_tile.cols}>;
     multiply(scores, left, right, rows, cols, head_dim, triangle, next);
 }
 

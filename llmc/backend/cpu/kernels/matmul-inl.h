@@ -21,6 +21,7 @@ public:
           rows_(rows),
           cols_(cols),
           depth_(a_transposed_ ? op.a.rows : op.a.cols),
+          slice_(even_slice(depth_)),
           a_(a_transposed_ ? matrix_of(op.a).from(0, row) : matrix_of(op.a).from(row, 0)),
           b_(b_transposed_ ? matrix_of(op.b).from(col, 0) : matrix_of(op.b).from(0, col)),
           out_(matrix_of(op.out).from(row, col)),
@@ -33,9 +34,9 @@ public:
     }
 
     void multiply() const {
-        for (int64_t k = 0; k < depth_; k += slice_depth) {
+        for (int64_t k = 0; k < depth_; k += slice_) {
             if (a_transposed_) pack_panels<tile_rows, true>(packed_a_, a_panel, a_.from(k, 0), depth_at(k), rows_);
-            const bool last = k + slice_depth >= depth_;
+            const bool last = k + slice_ >= depth_;
             const Destination destination{last ? out_ : sums_, k == 0 ? initial_ : sums_, rows_, cols_};
             for (int64_t col = 0; col < cols_; col += strip_cols) {
                 pack_b(k, col);
@@ -52,14 +53,22 @@ private:
     static constexpr int64_t tile_rows = matmul_tile.rows, tile_cols = matmul_tile.cols;
     static constexpr int64_t slice_depth = MatmulScratch::slice_depth;
     static constexpr int64_t padded_depth = MatmulScratch::padded_depth;
-    static constexpr int64_t strip_cols = MatmulScratch::strip_cols;
+    // Cores without AVX-512 often have half the second-level cache.
+    static constexpr int64_t strip_cols = MatmulScratch::strip_cols / (lanes == 16 ? 1 : 2);
+    static constexpr int64_t prefetching_rows = 96;
     static constexpr int64_t a_panel = tile_rows * padded_depth;
     static constexpr int64_t b_panel = tile_cols * slice_depth + cache_line_floats;
     static constexpr int64_t tile_stretches = slice_depth / matmul_tile.stretch();
+    static constexpr int64_t sum_rows_per_stretch = ceil_div(tile_rows, tile_stretches / 2);  // also in a short slice
     static constexpr int64_t a_per_stretch =
         round_up(ceil_div(a_panel, strip_cols / tile_cols * tile_stretches), cache_line_floats);
 
-    int64_t depth_at(int64_t k) const { return std::min(slice_depth, depth_ - k); }
+    // Equal slices, since a short last one would cost a pass over the output for little.
+    static int64_t even_slice(int64_t depth) {
+        return round_up(ceil_div(depth, std::max<int64_t>(ceil_div(depth, slice_depth), 1)), 2 * cache_line_floats);
+    }
+
+    int64_t depth_at(int64_t k) const { return std::min(slice_, depth_ - k); }
     int64_t cols_at(int64_t col) const { return std::min(strip_cols, cols_ - col); }
 
     // Returns the prefetcher of the rows that come next.
@@ -81,7 +90,7 @@ private:
         col += strip_cols;
         if (col >= cols_) {
             col = 0;
-            k += slice_depth;
+            k += slice_;
         }
         if (k >= depth_) return {};
         if (b_transposed_) return {b_.from(col, k), cols_at(col), depth_at(k), steps};
@@ -93,9 +102,13 @@ private:
         const int64_t depth = depth_at(k);
         const int64_t cols = cols_at(first_col);
         const int64_t stretches_across = ceil_div(cols, tile_cols) * ceil_div(depth, matmul_tile.stretch());
-        Prefetcher next_b = prefetch_next(k, first_col, ceil_div(rows_, tile_rows) * stretches_across);
+        // The next strip is asked for during the last rows: sooner, and `a` would push it out of the cache again.
+        const int64_t late_tiles = ceil_div(std::min(rows_, prefetching_rows), tile_rows);
+        const int64_t late_row = round_up(rows_, tile_rows) - late_tiles * tile_rows;
+        Prefetcher next_b;
         float* a = packed_a_;
         for (int64_t row = 0; row < rows_; row += tile_rows, a += a_panel) {
+            if (row == late_row) next_b = prefetch_next(k, first_col, late_tiles * stretches_across);
             // Rows of `a` are packed as the first strip comes to them. Its columns cannot be: they share cache lines.
             const bool unpacked = !a_transposed_ && first_col == 0;
             Prefetcher next_rows = unpacked ? pack_a_rows(a, row, k, stretches_across) : Prefetcher();
@@ -103,7 +116,7 @@ private:
             const float* b = packed_b_;
             for (int64_t col = 0; col < cols; col += tile_cols, b += b_panel) {
                 const Destination tile = destination.from(row, col);
-                FixedPrefetcher<ceil_div(tile_rows, tile_stretches), tile_cols> sums(tile.to);
+                FixedPrefetcher<sum_rows_per_stretch, tile_cols> sums(tile.to);
                 multiply_tile<matmul_tile, DepthStep>(a, RowStep, b, tile_cols, depth, tile, sums, next_a, next_rows,
                                                       next_b);
             }
@@ -111,7 +124,7 @@ private:
     }
 
     bool a_transposed_, b_transposed_;
-    int64_t rows_, cols_, depth_;
+    int64_t rows_, cols_, depth_, slice_;
     Matrix a_, b_, out_;
     Matrix initial_;  // what the product is added to
     Matrix sums_;     // where it is kept between slices

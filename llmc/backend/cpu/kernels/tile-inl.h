@@ -17,6 +17,7 @@ namespace llmc::HWY_NAMESPACE {
 // The part of a product that is summed in registers. It takes three quarters of them.
 struct Tile {
     int64_t rows, cols;
+    bool streaming = false;  // `b` comes from the second-level cache, faster than the hardware fetches ahead
 
     constexpr int64_t vectors() const { return cols / lanes; }
     // Its product pauses for prefetches after this much of the depth, some 400 cycles. A core has as few as ten cache
@@ -24,8 +25,8 @@ struct Tile {
     constexpr int64_t stretch() const { return 768 / (rows * vectors()); }
 };
 
-constexpr Tile narrow_tile{lanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6, 2 * lanes};  // it divides the usual head sizes
-constexpr Tile matmul_tile = lanes == 16 ? Tile{8, 3 * lanes} : narrow_tile;      // it needs fewer loads
+constexpr Tile narrow_tile{lanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6, 2 * lanes};    // it divides the usual head sizes
+constexpr Tile matmul_tile = lanes == 16 ? Tile{8, 3 * lanes, true} : narrow_tile;  // it needs fewer loads
 static_assert(cpu_tile_rows % matmul_tile.rows == 0 && cpu_tile_cols % matmul_tile.cols == 0);
 static_assert(cpu_head_cols % narrow_tile.cols == 0);
 
@@ -101,6 +102,23 @@ inline HWY_NOINLINE void store_tile_part(Tile tile, const float* sums, const Des
     }
 }
 
+// factor * b + sum. Where two threads share a core, the count of instructions sets the pace. AVX-512 can load the
+// factor within the product, which saves one. But each product then takes a load, so only some rows have it `folded`
+// in.
+HWY_INLINE Floats multiply_add(const float& factor, Floats b, Floats sum, [[maybe_unused]] bool folded) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+    auto raw = sum.raw;
+    if (folded) {
+        asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(raw) : "v"(b.raw), "m"(factor));
+    } else {  // left to itself, GCC moves the sums from register to register
+        asm("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(b.raw), "v"(splat(factor).raw));
+    }
+    return Floats{raw};
+#else
+    return hn::MulAdd(splat(factor), b, sum);
+#endif
+}
+
 // The product of a[row * row_step + k * DepthStep] and b[k * b_step + col], over k below `depth`. It reads a whole
 // tile's rows and columns, whatever part is stored. Each sum is taken in the order of k. The prefetchers take a step
 // for each whole stretch of the depth.
@@ -116,9 +134,10 @@ HWY_INLINE void multiply_tile(const float* a, int64_t row_step, const float* b, 
     const auto add_product = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 24
         for (int64_t i = 0; i < count; ++i) {
-            sums[i] = hn::MulAdd(splat(a[i / vectors * row_step]), load(b + i % vectors * lanes), sums[i]);
+            const int64_t row = i / vectors;
+            sums[i] = multiply_add(a[row * row_step], load(b + i % vectors * lanes), sums[i], row % (vectors + 1) == 0);
         }
-        if constexpr (wide) {  // more lines a cycle than the hardware fetches ahead from the second level
+        if constexpr (Shape.streaming) {
 #pragma GCC unroll 3
             for (int64_t i = 0; i < vectors; ++i) __builtin_prefetch(b + 6 * b_step + i * lanes);
         }
