@@ -3,6 +3,7 @@
 import re
 import shutil
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,7 +48,9 @@ def beside_cpu_limit(bench: Bench, job: Job, rival: str | None) -> tuple[dict[st
     programs = [*trainers.values(), *bench.matmul_programs(job, repeats)]
     means = [statistics.mean(own) for own in bench.side_by_side("side by side", *([each] for each in programs))]
     flops = repeats * 6 * job.rank_tokens * sum(rows * cols for rows, cols in job.model.block_weights())
-    matmul = flops / min(means[len(trainers) :])
+    our_matmul, their_matmul = (flops / mean for mean in means[len(trainers) :])
+    print(f"  GEMM: ours {our_matmul / 1e9:.0f}, PyTorch's {their_matmul / 1e9:.0f} GFLOP/s", file=sys.stderr)
+    matmul = max(our_matmul, their_matmul)
     parameters = job.model.matrix_parameters()
     update = max(rate for name, rate in bench.kernel_rates("adamw", parameters).items() if name.endswith("fp32"))
     seconds = dict(zip(trainers, means, strict=False)) | {LIMIT: job.flops() / matmul + parameters / update}

@@ -129,6 +129,28 @@ TEST(CpuBackend, MultipliesAcrossBlocksSlicesAndStrips) {
     }
 }
 
+// More threads than cores, so that they fall behind one another and finish each other's blocks.
+TEST(CpuBackend, MultipliesAlikeOnAnyThreads) {
+    std::minstd_rand bits(11);
+    for (int trial = 0; trial < 24; ++trial) {
+        const auto size = [&](int64_t most) { return 8 * static_cast<int64_t>(1 + bits() % (most / 8)); };
+        const auto form = static_cast<Matmul::Form>(trial % 3);
+        const int64_t rows = size(1200), cols = size(trial % 2 == 0 ? 200 : 1600), depth = size(700);
+        const auto multiply = [&](Cpu& cpu) {
+            const Matmul op{.form = form,
+                            .out = cpu.random(rows, cols),
+                            .a = form == Matmul::Form::weight_gradient ? cpu.random(depth, rows, 0.3F)
+                                                                       : cpu.random(rows, depth, 0.3F),
+                            .b = form == Matmul::Form::forward ? cpu.random(cols, depth) : cpu.random(depth, cols),
+                            .accumulate = form != Matmul::Form::forward};
+            cpu.run(op);
+            return op.out;
+        };
+        Cpu one(1), many(2 + trial % 7);
+        EXPECT_TRUE(same_bits(multiply(one), multiply(many))) << "trial " << trial;
+    }
+}
+
 // The conformance list checks one sequence against float64. So this checks packing at every offset from the blocks.
 TEST(CpuBackend, AttendsToAPackedDocumentAsIfItWereAloneOnOneThread) {
     std::minstd_rand bits(7);

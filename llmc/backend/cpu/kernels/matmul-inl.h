@@ -1,5 +1,5 @@
 // One GEMM for all three forms and both dtypes. Operands are widened to f32 as they are packed. Each output element is
-// summed by one thread, slice by slice, so how the output is shared out does not affect it.
+// summed slice by slice, in order, so how the output is shared out does not affect it.
 #if defined(LLMC_CPU_MATMUL_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LLMC_CPU_MATMUL_INL_H
 #undef LLMC_CPU_MATMUL_INL_H
@@ -7,12 +7,15 @@
 #define LLMC_CPU_MATMUL_INL_H
 #endif
 
+#include <atomic>
+#include <thread>
+
 #include "llmc/backend/cpu/kernels/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace llmc::HWY_NAMESPACE {
 
-// A rectangle of the output, and one thread's work on it.
+// A rectangle of the output, and the work on it.
 class MatmulBlock {
 public:
     MatmulBlock(const Matmul& op, float* scratch, int64_t row, int64_t rows, int64_t col, int64_t cols)
@@ -33,19 +36,22 @@ public:
             out_.first.bf16 ? matrix_of(scratch + layout.sums, round_up(cols, tile_cols) + cache_line_floats) : out_;
     }
 
-    void multiply() const {
+    // All but the last strip of the last slice, which it leaves packed.
+    void begin() const {
         for (int64_t k = 0; k < depth_; k += slice_) {
             if (a_transposed_) pack_panels<tile_rows, true>(packed_a_, a_panel, a_.from(k, 0), depth_at(k), rows_);
-            const bool last = k + slice_ >= depth_;
-            const Destination destination{last ? out_ : sums_, k == 0 ? initial_ : sums_, rows_, cols_};
             for (int64_t col = 0; col < cols_; col += strip_cols) {
                 pack_b(k, col);
-                if (a_transposed_) {
-                    multiply_strip<1, tile_rows>(k, col, destination.from(0, col));
-                } else {
-                    multiply_strip<padded_depth, 1>(k, col, destination.from(0, col));
-                }
+                if (k + slice_ < depth_ || col + strip_cols < cols_) multiply_strip(k, col, 0, rows_);
             }
+        }
+    }
+
+    // That strip, a few rows at a time. Several threads may share it.
+    void finish(std::atomic<int64_t>& next_row) const {
+        const int64_t k = (depth_ - 1) / slice_ * slice_, col = (cols_ - 1) / strip_cols * strip_cols;
+        for (int64_t row = 0; (row = next_row.fetch_add(cpu_tile_rows)) < rows_;) {
+            multiply_strip(k, col, row, std::min(rows_, row + cpu_tile_rows));
         }
     }
 
@@ -65,7 +71,7 @@ private:
 
     // Equal slices, since a short last one would cost a pass over the output for little.
     static int64_t even_slice(int64_t depth) {
-        return round_up(ceil_div(depth, std::max<int64_t>(ceil_div(depth, slice_depth), 1)), 2 * cache_line_floats);
+        return round_up(ceil_div(depth, ceil_div(depth, slice_depth)), 2 * cache_line_floats);
     }
 
     int64_t depth_at(int64_t k) const { return std::min(slice_, depth_ - k); }
@@ -97,8 +103,16 @@ private:
         return {b_.from(k, col), depth_at(k), cols_at(col), steps};
     }
 
+    void multiply_strip(int64_t k, int64_t first_col, int64_t first_row, int64_t end_row) const {
+        if (a_transposed_) return multiply_strip<1, tile_rows>(k, first_col, first_row, end_row);
+        multiply_strip<padded_depth, 1>(k, first_col, first_row, end_row);
+    }
+
     template <int64_t RowStep, int64_t DepthStep>
-    HWY_NOINLINE void multiply_strip(int64_t k, int64_t first_col, const Destination destination) const {
+    HWY_NOINLINE void multiply_strip(int64_t k, int64_t first_col, int64_t first_row, int64_t end_row) const {
+        const Destination destination =
+            Destination{k + slice_ >= depth_ ? out_ : sums_, k == 0 ? initial_ : sums_, rows_, cols_}.from(0,
+                                                                                                           first_col);
         const int64_t depth = depth_at(k);
         const int64_t cols = cols_at(first_col);
         const int64_t stretches_across = ceil_div(cols, tile_cols) * ceil_div(depth, matmul_tile.stretch());
@@ -106,8 +120,8 @@ private:
         const int64_t late_tiles = ceil_div(std::min(rows_, prefetching_rows), tile_rows);
         const int64_t late_row = round_up(rows_, tile_rows) - late_tiles * tile_rows;
         Prefetcher next_b;
-        float* a = packed_a_;
-        for (int64_t row = 0; row < rows_; row += tile_rows, a += a_panel) {
+        float* a = packed_a_ + first_row * padded_depth;
+        for (int64_t row = first_row; row < end_row; row += tile_rows, a += a_panel) {
             if (row == late_row) next_b = prefetch_next(k, first_col, late_tiles * stretches_across);
             // Rows of `a` are packed as the first strip comes to them. Its columns cannot be: they share cache lines.
             const bool unpacked = !a_transposed_ && first_col == 0;
@@ -141,6 +155,12 @@ struct MatmulCut {
     int64_t length(int64_t part) const { return start(part + 1) - start(part); }
 };
 
+// The last strip of a block, which any thread may join.
+struct MatmulEnding {
+    std::atomic<int> owner = -1;  // the thread in whose scratch it is packed, once it is
+    std::atomic<int64_t> next_row = 0;
+};
+
 inline void run(const Matmul& op, const KernelContext& context) {
     constexpr int64_t least_products_per_thread = 1 << 19;
     const int64_t depth = op.form == Matmul::Form::weight_gradient ? op.a.rows : op.a.cols;
@@ -158,12 +178,31 @@ inline void run(const Matmul& op, const KernelContext& context) {
     }
 
     const int64_t share = MatmulScratch(op).floats;
-    context.pool.for_each(blocks(), [&](int64_t block, int thread) {
+    const auto block_in = [&](int64_t block, int thread) {
         const int64_t row = block % rows.parts;
         const int64_t col = block / rows.parts;
-        MatmulBlock(op, context.scratch + thread * share, rows.start(row), rows.length(row), cols.start(col),
-                    cols.length(col))
-            .multiply();
+        return MatmulBlock(op, context.scratch + thread * share, rows.start(row), rows.length(row), cols.start(col),
+                           cols.length(col));
+    };
+
+    // Cores differ in speed, so a thread that finds no block left helps to finish one of the last. By then the block's
+    // owner has no other to begin, and its scratch stays as it is.
+    std::array<MatmulEnding, 64> endings;
+    const int64_t helped = threads == 1 ? 0 : std::min({blocks(), threads, std::ssize(endings)});
+    const int64_t first_helped = blocks() - helped;
+    context.pool.for_each(blocks() + helped, [&](int64_t task, int thread) {
+        if (task < blocks()) {
+            MatmulEnding alone;
+            MatmulEnding& ending = task < first_helped ? alone : endings[task - first_helped];
+            const MatmulBlock block = block_in(task, thread);
+            block.begin();
+            ending.owner = thread;
+            block.finish(ending.next_row);
+        } else {
+            MatmulEnding& ending = endings[task - blocks()];
+            while (ending.owner < 0) std::this_thread::yield();
+            block_in(task - helped, ending.owner).finish(ending.next_row);
+        }
     });
 }
 
