@@ -97,10 +97,12 @@ HWY_NOINLINE void multiply_heads_in(float* scores, const float* left, const floa
 // scores[i][j] = the dot product of left[i] and right[j], from pack_head() and pack_head_transposed().
 inline void multiply_heads(float* scores, const float* left, const float* right, int64_t rows, int64_t cols,
                            int64_t head_dim, Triangle triangle, const Prefetcher& next) {
-    const bool whole = rows == attention_block && cols == attention_block && triangle == Triangle::none;
-    const auto multiply = whole ? multiply_heads_in<Tile{matmul_tile.rows, matmul_tile.cols}>
-                                : multiply_heads_in<Tile{matmul_tile.rows, narrow_tile.cols}>;
-    multiply(scores, left, right, rows, cols, head_dim, triangle, next);
+    constexpr Tile wide{matmul_tile.rows, matmul_tile.cols};
+    constexpr Tile narrow{matmul_tile.rows, narrow_tile.cols};  // follows an edge more closely
+    if (rows == attention_block && cols == attention_block && triangle == Triangle::none) {
+        return multiply_heads_in<wide>(scores, left, right, rows, cols, head_dim, triangle, next);
+    }
+    multiply_heads_in<narrow>(scores, left, right, rows, cols, head_dim, triangle, next);
 }
 
 // destination = weights x heads, with the block of weights transposed or not. `triangle` is that of the factor.

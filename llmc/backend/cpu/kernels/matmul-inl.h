@@ -110,9 +110,8 @@ private:
 
     template <int64_t RowStep, int64_t DepthStep>
     HWY_NOINLINE void multiply_strip(int64_t k, int64_t first_col, int64_t first_row, int64_t end_row) const {
-        const Destination destination =
-            Destination{k + slice_ >= depth_ ? out_ : sums_, k == 0 ? initial_ : sums_, rows_, cols_}.from(0,
-                                                                                                           first_col);
+        const Destination block{k + slice_ >= depth_ ? out_ : sums_, k == 0 ? initial_ : sums_, rows_, cols_};
+        const Destination destination = block.from(0, first_col);
         const int64_t depth = depth_at(k);
         const int64_t cols = cols_at(first_col);
         const int64_t stretches_across = ceil_div(cols, tile_cols) * ceil_div(depth, matmul_tile.stretch());
