@@ -25,6 +25,7 @@ std::vector<VisibleGpu> find_gpus(Options::Device device) {
         throw RunError("cannot use a GPU: {}", probe.problem);
     }
     std::vector<VisibleGpu> gpus;
+    gpus.reserve(probe.gpus.size());
     for (const Gpu& gpu : probe.gpus) gpus.push_back({gpu.uuid, gpu.pci_bus_id});
     return gpus;
 }

@@ -19,10 +19,19 @@ if(LLMC_CCACHE)
     set(CMAKE_CUDA_COMPILER_LAUNCHER ${LLMC_CCACHE})
 endif()
 
+# With LLMC_UNITY_BUILD=1 in the environment, the target's sources are compiled as one file. That shortens a build from
+# nothing, and lengthens one after an edit.
+function(llmc_allow_unity_build target)
+    if("$ENV{LLMC_UNITY_BUILD}")
+        set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    endif()
+endfunction()
+
 # llmc_library(NAME DEPENDENCY...): the current folder's .cpp files as the library llmc_NAME.
 function(llmc_library name)
     file(GLOB sources CONFIGURE_DEPENDS *.cpp)
     add_library(llmc_${name} STATIC ${sources})
     target_include_directories(llmc_${name} PUBLIC ${PROJECT_SOURCE_DIR})
     target_link_libraries(llmc_${name} PUBLIC ${ARGN})
+    llmc_allow_unity_build(llmc_${name})
 endfunction()

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,10 +21,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 UNITS = BUILD / "tidy"
+CLANG_TIDY = shutil.which("clang-tidy-22") or "clang-tidy-14"
 FLAGS_WITH_A_VALUE = ("-isystem", "-include")
-FLAG_PREFIXES = ("-I", "-D", "-m", "-fopenmp")
+FLAG_PREFIXES = ("-I", "-D", "-m")
 # One instruction set is enough to read Highway's kernels, and with one its sources do not include themselves.
 COMMON_FLAGS = ("-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-DHWY_COMPILE_ONLY_STATIC")
+# libstdc++ 12 sorts with a function of its own that it has deprecated, and clang blames the caller.
+LIBRARY_FLAGS = ("-Wno-deprecated-declarations",)
 
 
 @dataclass
@@ -33,7 +37,7 @@ class Unit:
     flags: dict[tuple[str, ...], None] = field(default_factory=dict)  # an ordered set
 
     def arguments(self) -> list[str]:
-        return [*COMMON_FLAGS, *(word for flag in self.flags for word in flag)]
+        return [*COMMON_FLAGS, *LIBRARY_FLAGS, *(word for flag in self.flags for word in flag)]
 
     def files(self) -> set[Path]:
         forced = [Path(flag[1]) for flag in self.flags if flag[0] == "-include"]
@@ -78,7 +82,7 @@ def read_units() -> list[Unit]:
 
 
 def passes(unit: Unit) -> bool:
-    digest = hashlib.sha256(repr(unit.arguments()).encode())
+    digest = hashlib.sha256(repr([CLANG_TIDY, *unit.arguments()]).encode())
     for path in sorted({*unit.files(), ROOT / ".clang-tidy"}):
         digest.update(path.read_bytes())
     stamp = UNITS / f"{unit.name}.passed"
@@ -88,7 +92,7 @@ def passes(unit: Unit) -> bool:
     merged = UNITS / f"{unit.name}.cpp"
     merged.write_text("".join(f'#include "{source}"\n' for source in unit.sources))
     options = ["--quiet", f"--config-file={ROOT}/.clang-tidy", f"--header-filter=^{re.escape(str(ROOT))}/"]
-    command = ["clang-tidy-14", *options, str(merged), "--", *unit.arguments()]
+    command = [CLANG_TIDY, *options, str(merged), "--", *unit.arguments()]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode == 0:
         stamp.write_text(digest.hexdigest())

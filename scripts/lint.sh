@@ -10,7 +10,8 @@ for path; do paths+=("$(realpath -e --relative-to "$root" "$path")"); done
 cd "$root"
 
 # Other versions format differently, and check other things.
-need_packages git clang-format-14 clang-tidy-14 libomp-14-dev shellcheck
+need_packages git clang-format-14 shellcheck
+try_packages clang-tidy-22 || need_packages clang-tidy-14 # 22 skips the libraries' headers, and is four times as fast
 need_python_packages ruff mypy matplotlib numpy
 
 failed=()

@@ -6,6 +6,7 @@ function(llmc_test name)
     add_executable(test_${name} ${sources})
     target_compile_options(test_${name} PRIVATE -O0)
     target_link_libraries(test_${name} PRIVATE GTest::gmock GTest::gtest_main ${ARGN})
+    llmc_allow_unity_build(test_${name})
     add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 

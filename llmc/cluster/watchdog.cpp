@@ -132,6 +132,7 @@ void Watchdog::listen(double at_most_seconds) {
     const double start = now_seconds();
     sleep_seconds(5e-5 * static_cast<double>(lifelines_.size() - 1));  // lets a thousand ranks' reports come in batches
     std::vector<int> descriptors;
+    descriptors.reserve(lifelines_.size() + 1);
     for (const Lifeline& lifeline : lifelines_) descriptors.push_back(lifeline.descriptor());
     descriptors.push_back(alarm_);
     const std::vector<bool> readable = await_readable(descriptors, at_most_seconds);

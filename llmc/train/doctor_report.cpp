@@ -61,6 +61,7 @@ public:
 
     std::vector<std::string> lines(size_t rank_count) const {
         std::vector<std::string> lines;
+        lines.reserve(names_.size());
         for (const auto& [text, names] : names_) {
             lines.push_back(names.size() == rank_count ? text : fmt::format("{}: {}", join_ranks(names), text));
         }

@@ -17,6 +17,7 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_DE
 foreach(library llmc_cuda_sim llmc_cuda_sim_asan)
     add_library(${library} STATIC ${host_sources} ${kernel_sources})
     target_link_libraries(${library} PUBLIC llmc_device llmc_cudnn_graph llmc_sim ${CMAKE_DL_LIBS})
+    llmc_allow_unity_build(${library})
 endforeach()
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -81,6 +81,7 @@ public:
 
     std::vector<Milestone> ends() const {
         std::vector<Milestone> all;
+        all.reserve(busy_.size());
         for (const std::shared_ptr<Queue>& queue : busy_) all.push_back({queue, queue->queued()});
         return all;
     }

@@ -1,6 +1,7 @@
 find_package(hwy CONFIG REQUIRED)
 llmc_library(cpu llmc_device)
 target_link_libraries(llmc_cpu PRIVATE hwy::hwy Threads::Threads)
+set_target_properties(llmc_cpu PROPERTIES UNITY_BUILD OFF)  # kernels.cpp includes itself
 
 # Kernels are compiled for AVX-512 and AVX2, or NEON, and for the compiler's baseline. Each further instruction set would
 # add compile time and little speed, and the kernels need a vector width that is known when they are compiled.

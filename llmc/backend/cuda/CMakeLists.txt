@@ -14,6 +14,7 @@ llmc_library(cuda llmc_device llmc_cudnn_graph ${LLMC_CUDNN_LIBRARY} ${LLMC_NVRT
              CUDA::cudart_static ${CMAKE_DL_LIBS})
 file(GLOB kernels CONFIGURE_DEPENDS *.cu kernels/*.cu)
 target_sources(llmc_cuda PRIVATE ${kernels} loader/cublaslt.cpp)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(llmc_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${LLMC_NVCC_OPTIONS}>")
 set_source_files_properties(loader/cublaslt.cpp PROPERTIES COMPILE_DEFINITIONS
     "LLMC_CUBLASLT_PATH=\"${LLMC_CUBLASLT_LIBRARY}\";LLMC_CUBLASLT_NAME=\"libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}\"")

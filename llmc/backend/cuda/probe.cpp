@@ -36,7 +36,8 @@ std::string sign_of_gpus(cudaError_t status) {
         if (const char* ids = std::getenv(name); ids != nullptr && names_gpus(ids))
             return fmt::format("{} is {}", name, ids);
     }
-    if (const char* count = std::getenv("SLURM_GPUS_ON_NODE"); count != nullptr && std::atoi(count) > 0) {
+    if (const char* count = std::getenv("SLURM_GPUS_ON_NODE");
+        count != nullptr && std::strtol(count, nullptr, 10) > 0) {
         return fmt::format("SLURM_GPUS_ON_NODE is {}", count);
     }
     // A job that asked for no GPU still sees the device files of its node.

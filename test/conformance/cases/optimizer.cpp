@@ -123,6 +123,7 @@ struct Shard {
 
 std::vector<Shard> shards() {
     std::vector<Segment> most;
+    most.reserve(AdamW::max_segments);
     for (uint32_t i = 0; i < AdamW::max_segments; ++i) {
         most.push_back({136 * int64_t{i} + 8, 8 + 8 * int64_t{i}, 8, 24, 1'000 * i, 72, i, i % 2 == 0 ? 0.1F : 0});
     }
