@@ -15,6 +15,7 @@
 #include "llmc/base/random.h"
 #include "test/sim/gpu.h"
 #include "test/sim/lasting.h"
+#include "test/sim/memory.h"
 #include "test/sim/nccl_exchange.h"
 #include "test/sim/simulator.h"
 
@@ -150,6 +151,7 @@ void launch_calls(const CommunicatorPointer& communicator, const std::vector<Ncc
         implicit != nullptr && std::string_view(implicit) == "1" ? previous : communicator->last_launch;
     const auto poll = [=, exchange = std::shared_ptr<Exchange>()]() mutable {
         if (communicator->aborted) return Progress::done;
+        const DeviceAccess access;
         if (!exchange) {
             if (!has_passed(previous)) fault("two NCCL communicators run with no order between them");
             exchange = std::make_shared<Exchange>(calls, communicator->links, communicator->rank);

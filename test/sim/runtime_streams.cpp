@@ -183,7 +183,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     sim::enter_context();
     sim::EventState state = sim::lasting<sim::EventTable>().get(event);
     state.time = std::make_shared<sim::EventTime>();
-    state.recorded = sim::enqueue(stream, [time = state.time] { *time = sim::EventTime::clock::now(); });
+    state.recorded = sim::enqueue_polled(stream, {}, [time = state.time] {
+        *time = sim::EventTime::clock::now();
+        return sim::Progress::done;
+    });
     sim::lasting<sim::EventTable>().set(event, state);
     return cudaSuccess;
 }

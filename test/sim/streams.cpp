@@ -148,7 +148,7 @@ private:
         for (const std::shared_ptr<Queue>& queue : queues) {
             const Queue::Work& work = queue->work.front();
             lock.unlock();
-            const Progress progress = poll_with_access(work);
+            const Progress progress = work.poll();
             lock.lock();
             moved |= progress != Progress::none;
             if (progress != Progress::done) continue;
@@ -159,11 +159,6 @@ private:
             break;
         }
         return moved;
-    }
-
-    static Progress poll_with_access(const Queue::Work& work) {
-        const DeviceAccess access;
-        return work.poll();
     }
 
     // A peer may be waiting for work that no one here has asked for, so neither a stall nor a silence may last.
@@ -219,6 +214,7 @@ bool is_stream(cudaStream_t stream) {
 
 Milestone enqueue(cudaStream_t stream, std::function<void()> work) {
     return enqueue_polled(stream, {}, [work = std::move(work)] {
+        const DeviceAccess access;
         work();
         return Progress::done;
     });

@@ -30,7 +30,8 @@ Milestone enqueue(cudaStream_t stream, std::function<void()> work);
 enum class Progress : uint8_t { none, some, done };
 
 // Queues work that waits for something outside the device. Once `after` has passed, `poll` is called until it is done.
-// Other streams go on meanwhile.
+// Other streams go on meanwhile. A poll that moves data takes its own DeviceAccess: one that merely waits must not open
+// device memory, which may open it to the host as well.
 Milestone enqueue_polled(cudaStream_t stream, const Milestone& after, std::function<Progress()> poll);
 void wake_device();  // a poll may now get further
 

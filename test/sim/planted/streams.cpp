@@ -6,6 +6,8 @@
 #include <string>
 #include <thread>
 
+#include "test/sim/streams.h"
+
 namespace llmc::sim {
 namespace {
 
@@ -131,6 +133,20 @@ TEST_F(Simulator, HostFunctionsReachNeitherCudaNorTheDevice) {
     EXPECT_DEATH(run_host_function([](void*) { cudaStreamQuery(nullptr); }, nullptr), "in a host function");
     EXPECT_DEATH(run_host_function([](void* slot) { *static_cast<float*>(slot) = 1; }, device_floats(1)),
                  "the host touches device memory");
+}
+
+// A host function runs while the device polls for its end. Here the two always overlap.
+TEST_F(Simulator, WorkThatWaitsLeavesDeviceMemoryClosed) {
+    const auto write_during_a_poll = [] {
+        await(enqueue_polled(nullptr, {}, [slot = device_floats(1)] {
+            std::thread([slot] { *slot = 1; }).join();
+            return Progress::done;
+        }));
+    };
+    EXPECT_DEATH(write_during_a_poll(), "the host touches device memory");
+    setenv("LLMC_SIM_PROTECTION_KEYS", "0", 1);  // for the child, which starts afresh
+    EXPECT_DEATH(write_during_a_poll(), "the host touches device memory");
+    unsetenv("LLMC_SIM_PROTECTION_KEYS");
 }
 
 TEST_F(Simulator, WorkRunsAtLastWithNoWaitFromTheHost) {
