@@ -4,7 +4,6 @@
 // Trainer::step(), Engine, Model and Block.
 #include <exception>
 
-#include "llmc/backend/cpu/collectives.h"
 #include "llmc/backend/cpu/cpu_backend.h"
 #include "llmc/backend/cuda/cuda_backend.h"
 #include "llmc/base/log.h"
@@ -39,7 +38,6 @@ Machine open_machine(const Options& options, Cluster& cluster) {
     const BackendSettings settings = backend_settings(options, machine.placement.gpu, machine.placement.threads);
     machine.settings = settings;
     if (gpus.empty()) {
-        if (cluster.size() > 1) CpuCollectives::require_available();
         machine.backend = make_cpu_backend(settings);
     } else if constexpr (LLMC_HAVE_CUDA) {
         machine.backend = make_cuda_backend(settings, make_host_optimizer(settings.threads));

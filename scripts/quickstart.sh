@@ -27,9 +27,6 @@ fi
 
 if ((gpus > 0)); then
     layout=(-np "$gpus")
-elif grep -q '^-- Gloo: not found' "$root/build/configure.log"; then
-    say "this build has no Gloo, so the demo runs on one CPU rank"
-    layout=(--device cpu)
 else
     layout=(--device cpu -np 2)
 fi

@@ -140,12 +140,12 @@ def precision(bench: Bench) -> None:
 
 
 def scaling(bench: Bench) -> None:
-    """two ranks against one, at the default stage and at stage 3, with one thread and the same batch on each"""
+    """two ranks against one, at stages 0, 1 and 3, with one thread and the same batch on each"""
     job = bench.sized(SPEED_JOBS[bench.device]["sharded"])
     alone = replace(job, ranks=1)
     one_rank = bench.train_llm_program(alone, "--threads", 1)
     variants = [Variant("one rank", alone.tokens, [one_rank])]
-    for stage in (0, 3):
+    for stage in (0, 1, 3):
         two_ranks = bench.train_llm_program(job, "--threads", 1, "-z", stage)
         variants.append(Variant(f"two ranks at stage {stage}", job.tokens, [two_ranks], least=1.9))
     if not bench.on_gpu:  # cores share a cache, memory and a power limit, so even this may fall short of twice

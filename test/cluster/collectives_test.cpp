@@ -129,6 +129,34 @@ TEST_F(Collectives, RunSeveralGroupsAtOnceEachOverItsOwnLink) {
     });
 }
 
+// Gloo has a thread that never rests.
+TEST_F(Collectives, StartGlooOnAllRanksWithTheFirstGroupThatNeedsIt) {
+    ranks_per_host = 3;
+    as_ranks(6, [&](Cluster& cluster) {
+        int starts = 0;
+        Peers peers = peers_of(cluster);
+        peers.exchange = [&](std::string_view topic, const std::string& payload) {
+            if (topic == "gloo") ++starts;
+            return cluster.exchange(topic, payload);
+        };
+        CpuCollectives collectives(peers, 60);
+        const auto shares_memory_among = [&](int size) {
+            std::vector<int> ranks(size);
+            std::iota(ranks.begin(), ranks.end(), cluster.rank() / size * size);
+            const Group group = collectives.create_group("next", ranks);
+            check_all_four(collectives, ranks, group, DType::f32, 5);
+            return collectives.shares_memory(group);
+        };
+        EXPECT_TRUE(shares_memory_among(3));
+        EXPECT_EQ(starts, 0);
+        EXPECT_EQ(shares_memory_among(2), cluster.rank() / 2 != 1);
+        EXPECT_EQ(starts, 1);
+        EXPECT_FALSE(shares_memory_among(6));
+        EXPECT_EQ(starts, 1);
+        cluster.barrier("received");
+    });
+}
+
 TEST_F(Collectives, UseTheNetworkWhereMemoryCannotBeShared) {
     rlimit before{};
     ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &before), 0);

@@ -37,7 +37,7 @@ def test_the_measurements_of_train_llm_alone():
     report = must_succeed([*COMMAND, *names], env=ENVIRONMENT)
     assert report.count("\n## ") == len(names)
     assert figures(report, "-np 4 --tp 4")[0] > 1
-    for variant in ("two ranks at stage 0", "two ranks at stage 3", "two separate runs"):
+    for variant in (*(f"two ranks at stage {stage}" for stage in (0, 1, 3)), "two separate runs"):
         assert f"- {variant} against one rank: " in report
 
 

@@ -1,9 +1,9 @@
-# Gloo is optional: without it the CPU runs one rank, and CUDA still runs many.
+# Gloo is optional: without it CPU ranks must share a host. CUDA needs none.
 find_package(Gloo CONFIG QUIET)
 if(Gloo_FOUND)
     message(STATUS "Gloo: ${Gloo_DIR}")
 else()
-    message(STATUS "Gloo: not found, so this build cannot run several CPU ranks (Debian and Ubuntu: libgloo-dev)")
+    message(STATUS "Gloo: not found, so CPU ranks must share one host (Debian and Ubuntu: libgloo-dev)")
 endif()
 
 function(llmc_add_collectives target)

@@ -1,5 +1,7 @@
 #include "llmc/backend/cpu/collectives.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <atomic>
 #include <mutex>
@@ -16,37 +18,44 @@ struct CpuCollectives::State {
         return *links.at(group.id);
     }
 
-    int rank = 0;
-    std::string host;
+    // Not before a group needs it: Gloo's thread wakes every 10 ms, which takes 0.4% of a virtual core.
+    void connect_network() {
+        if (transport) return;
+        std::unique_ptr<Transport> connected = Transport::connect(peers, timeout_seconds);
+        const std::lock_guard lock(mutex);
+        transport = std::move(connected);
+        if (abandoned) transport->abandon();
+    }
+
+    Peers peers;
     double timeout_seconds = 0;
     std::atomic<bool> abandoned = false;
+    std::mutex mutex;  // for changing what follows, and for other threads to read it
     std::unique_ptr<Transport> transport;
-    std::mutex mutex;
     std::vector<std::unique_ptr<Link>> links;  // by group
 };
 
-void CpuCollectives::require_available() {
-    Transport::require_available();
-}
-
 CpuCollectives::CpuCollectives(const Peers& peers, double timeout_seconds)
-    : state_(new State{.rank = peers.rank,
-                       .host = peers.host,
-                       .timeout_seconds = timeout_seconds,
-                       .transport = Transport::connect(peers, timeout_seconds)}) {}
+    : state_(new State{.peers = peers, .timeout_seconds = timeout_seconds}) {}
 
 CpuCollectives::~CpuCollectives() = default;
 
 Group CpuCollectives::create_group(std::string_view /*name*/, const std::vector<int>& ranks) {
-    const auto own = std::find(ranks.begin(), ranks.end(), state_->rank);
+    const Peers& peers = state_->peers;
+    const auto own = std::find(ranks.begin(), ranks.end(), peers.rank);
     check(own != ranks.end() && ranks.size() > 1, "a group holds this rank and another");
     const Group group{static_cast<int>(state_->links.size()), static_cast<int>(own - ranks.begin()),
                       static_cast<int>(ranks.size())};
-    std::unique_ptr<Link> network = std::make_unique<NetworkLink>(*state_->transport, group, ranks);
-    std::unique_ptr<Link> memory =
-        MemoryLink::try_connect(*network, group, ranks, {state_->host, state_->timeout_seconds, state_->abandoned});
+
+    std::unique_ptr<Link> link =
+        MemoryLink::try_join(peers, group, ranks, {state_->timeout_seconds, state_->abandoned});
+    const std::vector<std::string> joined = peers.exchange(fmt::format("group {}", group.id), link ? "yes" : "no");
+    if (std::ranges::count(joined, "no") > 0) state_->connect_network();  // all ranks do, whichever group needs it
+    if (std::ranges::any_of(ranks, [&](int rank) { return joined[rank] == "no"; })) {
+        link = std::make_unique<NetworkLink>(*state_->transport, group, ranks);
+    }
     const std::lock_guard lock(state_->mutex);
-    state_->links.push_back(std::move(memory ? memory : network));
+    state_->links.push_back(std::move(link));
     return group;
 }
 
@@ -78,8 +87,9 @@ void CpuCollectives::run(const AllToAll& op, std::span<std::byte> /*scratch*/) {
 }
 
 void CpuCollectives::abandon() {
+    const std::lock_guard lock(state_->mutex);
     state_->abandoned = true;
-    state_->transport->abandon();
+    if (state_->transport) state_->transport->abandon();
 }
 
 }  // namespace llmc

@@ -16,10 +16,6 @@ namespace llmc {
 // throws a PeerError if a peer is gone, or sends nothing for the timeout. Sums are taken in fp32, in rank order.
 class CpuCollectives {
 public:
-    // Throws an InputError that says what is lacking, if the build has no Gloo.
-    static void require_available();
-
-    // All ranks construct it together.
     CpuCollectives(const Peers& peers, double timeout_seconds);
     ~CpuCollectives();
 

@@ -7,6 +7,8 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <cstring>
+#include <string>
 #include <utility>
 
 #include "llmc/base/error.h"
@@ -33,13 +35,18 @@ void wake_nappers(const std::atomic<uint32_t>& word) {
     syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX);
 }
 
-// Every member's `own`.
-template <class Value>
-std::vector<Value> ask_all(Link& link, int members, Value own) {
-    std::vector<Value> all(members);
-    const Tensor whole = Tensor::dense(all.data(), DType::u8, members, sizeof own);
-    link.gather("joining a group", {whole, members}, std::as_writable_bytes(std::span(&own, 1)));
-    return all;
+// What a group's first member tells the others.
+std::string invitation(const SharedMemory::Address& address, std::string_view host) {
+    return std::string(reinterpret_cast<const char*>(&address), sizeof address).append(host);
+}
+
+// It leads nowhere if the invitation is empty, or from another host.
+SharedMemory::Address address_in(std::string_view invitation, std::string_view host) {
+    SharedMemory::Address address;
+    if (invitation.size() >= sizeof address && invitation.substr(sizeof address) == host) {
+        std::memcpy(&address, invitation.data(), sizeof address);
+    }
+    return address;
 }
 
 }  // namespace
@@ -51,17 +58,18 @@ struct MemoryLink::Desk {
     alignas(4096) std::array<std::array<std::byte, tray_bytes>, 2> trays;
 };
 
-std::unique_ptr<Link> MemoryLink::try_connect(Link& network, const Group& group, const std::vector<int>& ranks,
-                                              const Settings& settings) {
-    const size_t host = std::hash<std::string_view>()(settings.host);
-    const bool together = std::ranges::count(ask_all(network, group.size, host), host) == group.size;
-    if (!together || group.size * cache_line_bytes > tray_bytes) return nullptr;
+std::unique_ptr<Link> MemoryLink::try_join(const Peers& peers, const Group& group, const std::vector<int>& ranks,
+                                           const Settings& settings) {
+    if (group.size * cache_line_bytes > tray_bytes) return nullptr;
 
     std::unique_ptr<SharedMemory> memory = group.rank == 0 ? SharedMemory::create(group.size, sizeof(Desk)) : nullptr;
-    const auto address = ask_all(network, group.size, memory ? memory->address() : SharedMemory::Address{}).front();
-    if (group.rank != 0) memory = SharedMemory::open(address, group.rank, group.size, sizeof(Desk));
-    if (std::ranges::count(ask_all(network, group.size, memory ? 1 : 0), 1) < group.size) return nullptr;
-    return std::make_unique<MemoryLink>(std::move(memory), group, ranks, settings);
+    const std::vector<std::string> invitations = peers.exchange(
+        fmt::format("memory for group {}", group.id), memory ? invitation(memory->address(), peers.host) : "");
+    if (group.rank != 0) {
+        const SharedMemory::Address address = address_in(invitations[ranks.front()], peers.host);
+        memory = SharedMemory::open(address, group.rank, group.size, sizeof(Desk));
+    }
+    return memory ? std::make_unique<MemoryLink>(std::move(memory), group, ranks, settings) : nullptr;
 }
 
 MemoryLink::MemoryLink(std::unique_ptr<SharedMemory> memory, const Group& group, std::vector<int> ranks,

@@ -1,12 +1,11 @@
 #pragma once
 
 #include <atomic>
-#include <string_view>
 #include <vector>
 
 #include "llmc/backend/cpu/links/link.h"
 #include "llmc/backend/cpu/links/shared_memory.h"
-#include "llmc/device/ops.h"
+#include "llmc/device/backend.h"
 
 namespace llmc {
 
@@ -16,14 +15,14 @@ namespace llmc {
 class MemoryLink final : public Link {
 public:
     struct Settings {
-        std::string_view host;  // this member's
         double timeout_seconds;
         const std::atomic<bool>& abandoned;  // ends every wait
     };
 
-    // All members call it together, and agree over `network`. Null for all, unless all share a host and its memory.
-    static std::unique_ptr<Link> try_connect(Link& network, const Group& group, const std::vector<int>& ranks,
-                                             const Settings& settings);
+    // Every rank of the launch calls it together, each for its own group. Null unless this member can share memory with
+    // the group's first. It serves only if all members got one.
+    static std::unique_ptr<Link> try_join(const Peers& peers, const Group& group, const std::vector<int>& ranks,
+                                          const Settings& settings);
 
     MemoryLink(std::unique_ptr<SharedMemory> memory, const Group& group, std::vector<int> ranks,
                const Settings& settings);

@@ -6,15 +6,10 @@
 
 namespace llmc {
 
-void Transport::require_available() {
-    throw InputError(
-        "this build has no Gloo, which several CPU ranks need. Run one rank, use --device cuda, or install Gloo "
-        "(libgloo-dev) and build again.");
-}
-
 std::unique_ptr<Transport> Transport::connect(const Peers& /*peers*/, double /*timeout_seconds*/) {
-    require_available();
-    return nullptr;
+    throw InputError(
+        "this build has no Gloo, which CPU ranks need unless they share one host and its memory. Start them on one "
+        "host and in one container, use --device cuda, or install Gloo (libgloo-dev) and build again.");
 }
 
 }  // namespace llmc
@@ -180,8 +175,6 @@ void GlooTransport::abandon() {
 }
 
 }  // namespace
-
-void Transport::require_available() {}
 
 std::unique_ptr<Transport> Transport::connect(const Peers& peers, double timeout_seconds) {
     return std::make_unique<GlooTransport>(peers, timeout_seconds);

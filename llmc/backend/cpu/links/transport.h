@@ -25,7 +25,7 @@ public:
         virtual void wait() = 0;
     };
 
-    static void require_available();
+    // All ranks call it together. Throws an InputError that says what is lacking, if the build has no Gloo.
     static std::unique_ptr<Transport> connect(const Peers& peers, double timeout_seconds);
 
     virtual ~Transport() = default;
