@@ -1,6 +1,10 @@
 #include "llmc/backend/cpu/collectives.h"
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include <csignal>
 #include <numeric>
@@ -91,6 +95,17 @@ std::string error_of_gather(CpuCollectives& collectives, Group group, int64_t pa
     });
 }
 
+// For this thread, as a container does for all of its own.
+void forbid_reading_other_processes() {
+    std::array<sock_filter, 4> steps{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+                                      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+    const sock_fprog filter{steps.size(), steps.data()};
+    ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
+}
+
 class Collectives : public InFolder {
 protected:
     using Work = std::function<void(Cluster&, CpuCollectives&, Group)>;
@@ -103,6 +118,7 @@ protected:
 
     void in_one_group(int size, double timeout, const Work& work) {
         as_ranks(size, [&](Cluster& cluster) {
+            if (cluster.rank() == confined_rank) forbid_reading_other_processes();
             CpuCollectives collectives(peers_of(cluster), timeout);
             work(cluster, collectives, collectives.create_group("all", first_ranks(size)));
             collectives.abandon();  // as the backend does, while slower ranks still receive
@@ -110,6 +126,7 @@ protected:
     }
 
     int ranks_per_host = 2;
+    int confined_rank = -1;
 };
 
 TEST_F(Collectives, RunSeveralGroupsAtOnceEachOverItsOwnLink) {
@@ -121,7 +138,7 @@ TEST_F(Collectives, RunSeveralGroupsAtOnceEachOverItsOwnLink) {
         std::vector<Group> groups{all};
         while (groups.size() < ranks.size()) groups.push_back(collectives.create_group("next", ranks[groups.size()]));
         in_threads(static_cast<int>(groups.size()), [&](int index) {
-            EXPECT_EQ(collectives.shares_memory(groups[index]), ranks[index] == neighbours);
+            EXPECT_EQ(collectives.route_of(groups[index]), ranks[index] == neighbours ? Route::direct : Route::network);
             for (int round = 0; round < 3; ++round) {
                 check_all_four(collectives, ranks[index], groups[index], DType::bf16, 777);
             }
@@ -145,7 +162,7 @@ TEST_F(Collectives, StartGlooOnAllRanksWithTheFirstGroupThatNeedsIt) {
             std::iota(ranks.begin(), ranks.end(), cluster.rank() / size * size);
             const Group group = collectives.create_group("next", ranks);
             check_all_four(collectives, ranks, group, DType::f32, 5);
-            return collectives.shares_memory(group);
+            return collectives.route_of(group) != Route::network;
         };
         EXPECT_TRUE(shares_memory_among(3));
         EXPECT_EQ(starts, 0);
@@ -164,7 +181,7 @@ TEST_F(Collectives, UseTheNetworkWhereMemoryCannotBeShared) {
     const auto handler = std::signal(SIGXFSZ, SIG_IGN);
     ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
     in_one_group(2, 60, [&](Cluster&, CpuCollectives& collectives, Group group) {
-        EXPECT_FALSE(collectives.shares_memory(group));
+        EXPECT_EQ(collectives.route_of(group), Route::network);
         check_all_four(collectives, {0, 1}, group, DType::f32, 5);
     });
     setrlimit(RLIMIT_FSIZE, &before);
@@ -188,19 +205,34 @@ TEST(SharedMemory, OpensOnlyWhatItsAddressWasMadeFor) {
     EXPECT_TRUE(memory->has_left(1));
 }
 
-// The parameter says whether all ranks share a host. Otherwise each has its own.
-class EitherLink : public Collectives, public testing::WithParamInterface<bool> {
+TEST_F(Collectives, NameARankWhoseMemoryCanNoLongerBeRead) {
+    in_one_group(2, 60, [&](Cluster& cluster, CpuCollectives& collectives, Group group) {
+        if (cluster.rank() == 1) forbid_reading_other_processes();
+        // Rank 0 finds either the other's tensor gone, or the other.
+        EXPECT_THAT(error_of_gather(collectives, group, MiB / 8),
+                    HasSubstr(cluster.rank() == 1 ? "rank 0 failed: cannot read its memory" : "rank 1 failed"));
+    });
+}
+
+class EachLink : public Collectives, public testing::WithParamInterface<Route> {
 protected:
-    EitherLink() { ranks_per_host = GetParam() ? 100 : 1; }
+    EachLink() {
+        ranks_per_host = GetParam() == Route::network ? 1 : 100;
+        if (GetParam() == Route::trays) confined_rank = 1;
+    }
 };
 
-INSTANTIATE_TEST_SUITE_P(Collectives, EitherLink, testing::Bool(),
-                         [](const auto& link) { return link.param ? "memory" : "network"; });
+std::string name_of_route(const testing::TestParamInfo<Route>& route) {
+    return std::array{"network", "trays", "direct"}.at(static_cast<size_t>(route.param));
+}
 
-TEST_P(EitherLink, GivesExactResultsAtAwkwardSizes) {
+INSTANTIATE_TEST_SUITE_P(Collectives, EachLink, testing::Values(Route::network, Route::trays, Route::direct),
+                         name_of_route);
+
+TEST_P(EachLink, GivesExactResultsAtAwkwardSizes) {
     for (const int size : {2, 3, 5}) {
         in_one_group(size, 60, [&](Cluster&, CpuCollectives& collectives, Group group) {
-            EXPECT_EQ(collectives.shares_memory(group), GetParam());
+            EXPECT_EQ(collectives.route_of(group), GetParam());
             for (const int64_t part : {1, 4, 1031}) {
                 check_all_four(collectives, first_ranks(size), group, DType::f32, part);
                 check_all_four(collectives, first_ranks(size), group, DType::bf16, part);
@@ -209,7 +241,7 @@ TEST_P(EitherLink, GivesExactResultsAtAwkwardSizes) {
     }
 }
 
-TEST_P(EitherLink, CutsLongTensorsIntoPieces) {
+TEST_P(EachLink, CutsLongTensorsIntoPieces) {
     for (const int size : {2, 4}) {
         in_one_group(size, 60, [&](Cluster&, CpuCollectives& collectives, Group group) {
             check_all_four(collectives, first_ranks(size), group, DType::f32, MiB / size + 3);
@@ -217,13 +249,23 @@ TEST_P(EitherLink, CutsLongTensorsIntoPieces) {
     }
 }
 
-TEST_P(EitherLink, RanksThatDisagreeOnASizeGetAnError) {
-    in_one_group(2, 2, [&](Cluster& cluster, CpuCollectives& collectives, Group group) {
-        EXPECT_THAT(error_of_gather(collectives, group, 1 + cluster.rank()), HasSubstr("all_gather with rank"));
+// The all-reduce has one part that is long enough to be read directly, and two that are not.
+TEST_P(EachLink, AgreesOnTheWayForUnequalParts) {
+    in_one_group(3, 60, [&](Cluster&, CpuCollectives& collectives, Group group) {
+        check_all_four(collectives, first_ranks(3), group, DType::bf16, 3 * (128 * KiB) - 2);
     });
 }
 
-TEST_P(EitherLink, NamesARankThatIsLate) {
+TEST_P(EachLink, RanksThatDisagreeOnASizeGetAnError) {
+    for (const auto& parts : std::vector<std::array<int64_t, 2>>{{1, 2}, {1, MiB / 8}, {MiB / 8, MiB / 8 + 1}}) {
+        in_one_group(2, 2, [&](Cluster& cluster, CpuCollectives& collectives, Group group) {
+            EXPECT_THAT(error_of_gather(collectives, group, parts.at(cluster.rank())),
+                        HasSubstr("all_gather with rank"));
+        });
+    }
+}
+
+TEST_P(EachLink, NamesARankThatIsLate) {
     in_one_group(2, 2, [&](Cluster& cluster, CpuCollectives& collectives, Group group) {
         if (cluster.rank() == 0) {
             EXPECT_THAT(error_of_gather(collectives, group), HasSubstr("all_gather with rank 1"));
@@ -232,14 +274,14 @@ TEST_P(EitherLink, NamesARankThatIsLate) {
     });
 }
 
-TEST_P(EitherLink, NamesARankThatHasEndedWithoutAwaitingTheTimeout) {
+TEST_P(EachLink, NamesARankThatHasEndedWithoutAwaitingTheTimeout) {
     in_one_group(2, 1e6, [&](Cluster& cluster, CpuCollectives& collectives, Group group) {
         if (cluster.rank() == 1) return sleep_seconds(0.1);
         EXPECT_THAT(error_of_gather(collectives, group), HasSubstr("all_gather with rank 1"));
     });
 }
 
-TEST_P(EitherLink, AbandoningWakesAWait) {
+TEST_P(EachLink, AbandoningWakesAWait) {
     in_one_group(2, 1e6, [&](Cluster& cluster, CpuCollectives& collectives, Group group) {
         if (cluster.rank() == 0) {
             const std::jthread other([&] {

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "llmc/backend/cpu/links/direct_link.h"
 #include "llmc/backend/cpu/links/memory_link.h"
 #include "llmc/backend/cpu/links/network_link.h"
 
@@ -53,14 +54,16 @@ Group CpuCollectives::create_group(std::string_view /*name*/, const std::vector<
     if (std::ranges::count(joined, "no") > 0) state_->connect_network();  // all ranks do, whichever group needs it
     if (std::ranges::any_of(ranks, [&](int rank) { return joined[rank] == "no"; })) {
         link = std::make_unique<NetworkLink>(*state_->transport, group, ranks);
+    } else {
+        link = DirectLink::over(std::move(link), group, ranks);
     }
     const std::lock_guard lock(state_->mutex);
     state_->links.push_back(std::move(link));
     return group;
 }
 
-bool CpuCollectives::shares_memory(const Group& group) const {
-    return dynamic_cast<const MemoryLink*>(&state_->link_of(group)) != nullptr;
+Route CpuCollectives::route_of(const Group& group) const {
+    return state_->link_of(group).route();
 }
 
 void CpuCollectives::run(const AllGather& op, std::span<std::byte> /*scratch*/) {

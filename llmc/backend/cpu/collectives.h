@@ -1,4 +1,4 @@
-// Collectives between CPU ranks: through shared memory for a group on one host, and else over Gloo's TCP transport.
+// Collectives between CPU ranks: through memory for a group on one host, and else over Gloo's TCP transport.
 // Each sends the least that its kind allows, and gives the same bits either way.
 #pragma once
 
@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "llmc/backend/cpu/links/link.h"
 #include "llmc/device/backend.h"
 
 namespace llmc {
@@ -21,7 +22,7 @@ public:
 
     // As Backend::create_group(). One call at a time, which is safe while other groups run.
     Group create_group(std::string_view name, const std::vector<int>& ranks);
-    bool shares_memory(const Group& group) const;
+    Route route_of(const Group& group) const;
 
     // The two reductions need collective_scratch_bytes, aligned for floats; the others do not touch `scratch`.
     void run(const AllGather& op, std::span<std::byte> scratch);

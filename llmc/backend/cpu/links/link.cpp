@@ -40,4 +40,8 @@ void copy_unless_there(Bytes to, Bytes from) {
     if (to.data() != from.data()) std::memcpy(to.data(), from.data(), from.size());
 }
 
+PeerError mismatch_with(const char* collective, int rank) {
+    return PeerError("{} with rank {} failed: it is in another collective, or one of another size", collective, rank);
+}
+
 }  // namespace llmc

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <span>
 
+#include "llmc/base/error.h"
 #include "llmc/base/numbers.h"
 #include "llmc/base/tensor.h"
 
@@ -33,11 +34,14 @@ struct Parts {
     size_t longest() const { return ceil_div(whole.size(), count) * size_of(whole.dtype); }
 };
 
+enum class Route { network, trays, direct };
+
 // Every member makes the same calls, from one thread at a time. `collective` is the op's name, for errors.
 class Link {
 public:
     virtual ~Link() = default;
 
+    virtual Route route() const = 0;
     // all[m] becomes member m's `own`, which may already lie there.
     virtual void gather(const char* collective, const Parts& all, Bytes own) = 0;
     // incoming[m] becomes this member's part of member m's `outgoing`.
@@ -50,5 +54,7 @@ public:
 void add_terms(Bytes out, std::span<const std::byte* const> terms, DType dtype);
 
 void copy_unless_there(Bytes to, Bytes from);
+
+PeerError mismatch_with(const char* collective, int rank);
 
 }  // namespace llmc

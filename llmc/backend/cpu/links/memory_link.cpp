@@ -144,10 +144,7 @@ void MemoryLink::meet(const char* collective, const Parts& parts) const {
     wake_nappers(own.rounds_offered);
     for (int member = 0; member < group_.size; ++member) {
         await(collective, member);
-        if (desk_of(member).stamps[round_ % 2] != stamp) {
-            throw PeerError("{} with rank {} failed: it is in another collective, or one of another size", collective,
-                            ranks_[member]);
-        }
+        if (desk_of(member).stamps[round_ % 2] != stamp) throw mismatch_with(collective, ranks_[member]);
     }
 }
 

@@ -27,6 +27,7 @@ public:
     MemoryLink(std::unique_ptr<SharedMemory> memory, const Group& group, std::vector<int> ranks,
                const Settings& settings);
 
+    Route route() const override { return Route::trays; }
     void gather(const char* collective, const Parts& all, Bytes own) override;
     void trade(const char* collective, const Parts& incoming, const Parts& outgoing) override;
     void reduce(const char* collective, Bytes sum, const Parts& terms, Bytes scratch) override;

@@ -12,6 +12,7 @@ class NetworkLink final : public Link {
 public:
     NetworkLink(Transport& transport, const Group& group, std::vector<int> ranks);
 
+    Route route() const override { return Route::network; }
     void gather(const char* collective, const Parts& all, Bytes own) override;
     void trade(const char* collective, const Parts& incoming, const Parts& outgoing) override;
     void reduce(const char* collective, Bytes sum, const Parts& terms, Bytes scratch) override;
