@@ -10,7 +10,7 @@
 namespace llmc {
 
 // A group on one host, whose members read long tensors straight out of each other's memory. That saves a copy, and the
-// passing of a tray's lines from cache to cache, which between chiplets or sockets is slower than memory itself.
+// passing of a tray's lines from cache to cache, which can be slower than memory itself.
 class DirectLink final : public Link {
 public:
     // All members call it together. They all get `relay` back unless each may read all the others, which a container's
