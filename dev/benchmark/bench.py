@@ -68,6 +68,7 @@ class Bench:
             else:
                 seconds = slice_seconds / 10 if self.tiny else slice_seconds
                 rounds.append(step_seconds_in_slices(contenders, self.steps, self.folder, seconds))
+            print(f"    seconds a step: {', '.join(f'{own:.3f}' for own in rounds[-1])}", file=sys.stderr, flush=True)
         return [list(own) for own in zip(*rounds, strict=True)]
 
     def token_file(self, job: Job, count: int = 1 << 22) -> Path:
