@@ -11,12 +11,13 @@ from pathlib import Path
 from . import hellaswag
 from .chat import load_template
 from .encoder import Document, Empty, Encoder, Kind, Result, encode_all
+from .hub import download_weights
 from .inputs import find_inputs, read_inputs
 from .items import Broken
 from .messages import InputError, say, warn
 from .records import RecordParser
 from .shards import SplitWriter, ValidationSplit, staged
-from .tokenizer import Tokenizer, download_weights
+from .tokenizer import Tokenizer
 
 SHOWN_EXAMPLES = 3
 SHOWN_TEXT_TOKENS = 200

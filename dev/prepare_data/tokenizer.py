@@ -1,47 +1,13 @@
-"""The model's own tokenizer, from a folder or the Hugging Face hub."""
+"""The model's own tokenizer."""
 
 import json
-import re
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import xxhash
 from transformers import AutoTokenizer
 
-from .messages import InputError, first_line, say
-
-# Not every *.safetensors: some repositories hold their weights twice.
-TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the library's, and those of its HTTP client
-        raise InputError(
-            f"{name} is no folder here, and cannot be fetched from the Hugging Face hub: {first_line(error)}. "
-            "Check the name (GPT-2 is openai-community/gpt2); a gated model needs HF_TOKEN."
-        ) from error
-
-
-def tokenizer_folder(model: str) -> Path:
-    path = Path(model)
-    if path.exists():
-        return path if path.is_dir() else path.parent
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        raise InputError(f"{model} does not exist. Name a model's folder, or a model on the hub as OWNER/NAME.")
-    return _download(model, TOKENIZER_FILES)
-
-
-def download_weights(model: str) -> None:
-    """Into the Hugging Face cache, where `train_llm -e` looks. A local model has nothing to fetch."""
-    if Path(model).exists():
-        return
-    say(f"fetching the weights of {model} (--no-weights leaves them out)")
-    if not any(_download(model, TOKENIZER_FILES + WEIGHT_FILES).glob("model*.safetensors")):
-        raise InputError(f"{model} has no weights in safetensors files. Convert it, or choose another copy.")
+from .hub import tokenizer_folder
+from .messages import InputError, first_line
 
 
 def fingerprint(tokenizer_json: str) -> str:

@@ -21,6 +21,7 @@ from transformers import AutoTokenizer
 
 SCRIPT = Path(__file__).parents[2] / "scripts/prepare_data.sh"
 COMMIT = "1" * 40
+MODEL_FILES = {"model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 FINEWEB_CARD = b"---\nconfigs:\n- config_name: sample-10BT\n  data_files:\n  - split: train\n    path: ten*\n---\n"
 PAGES = ["yes or no", "the answer is yes", "no"]
 EXAMPLE = {"ctx": "the answer is", "endings": ["yes", "no", "yes, no", "café"], "label": "2"}
@@ -42,6 +43,8 @@ class Hub(BaseHTTPRequestHandler):
         files = route and self.server.repositories.get(route[2])
         if not files:
             return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if any(part in path for part in self.server.withheld):
+            return self.send_error(404)
         if route[1]:
             listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
             info = {"id": route[2], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
@@ -58,7 +61,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, body, headers):
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body), "X-Repo-Commit": COMMIT}.items():
+        commit = self.server.main if "/resolve/main/" in self.path else COMMIT
+        for name, value in {**headers, "Content-Length": len(body), "X-Repo-Commit": commit}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
@@ -69,7 +73,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def script(tmp_path, chat_model):
+def hub(chat_model):
     model = {path.name: path.read_bytes() for path in chat_model.iterdir()}
     weights = {"model.safetensors": b"weights", "consolidated.safetensors": b"again", "onnx/config.json": b"{}"}
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
@@ -82,23 +86,37 @@ def script(tmp_path, chat_model):
             },
             "Rowan/hellaswag": {"validation.parquet": parquet([EXAMPLE]), "train.parquet": parquet([EXAMPLE] * 2)},
         }
+        server.main = COMMIT  # where a request for a file on the main branch leads
+        server.withheld = []  # parts of the paths that a mirror lacks
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        environment = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(tmp_path),
-            "LLMC_PYTHON": sys.executable,
-            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            **dict.fromkeys(("HF_ENDPOINT", "http_proxy", "https_proxy"), address),
-        }
-
-        def run(*words):
-            command = [SCRIPT, "--model", "maker/model", "--out", "out", "--workers", "1", *words]
-            return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-
-        yield run
+        yield server
         server.shutdown()
+
+
+@pytest.fixture
+def script(tmp_path, hub):
+    address = f"http://127.0.0.1:{hub.server_port}"
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(tmp_path),
+        "LLMC_PYTHON": sys.executable,
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        **dict.fromkeys(("HF_ENDPOINT", "http_proxy", "https_proxy"), address),
+    }
+
+    def run(*words, **variables):
+        command = [SCRIPT, "--model", "maker/model", "--out", "out", "--workers", "1", *words]
+        settings = {"cwd": tmp_path, "env": environment | variables, "capture_output": True, "text": True}
+        return subprocess.run(command, timeout=300, **settings)
+
+    return run
+
+
+def cached_files(home):
+    """Of the snapshot that `train_llm -e maker/model` would open."""
+    cache = home / ".cache/huggingface/hub/models--maker--model"
+    return {path.name: path for path in (cache / "snapshots" / (cache / "refs/main").read_text()).iterdir()}
 
 
 def test_fineweb_streams_from_the_hub_and_the_weights_arrive(script, tmp_path, chat_model):
@@ -109,8 +127,77 @@ def test_fineweb_streams_from_the_hub_and_the_weights_arrive(script, tmp_path, c
         shard = load_file(tmp_path / f"out/{split}_00000.safetensors")
         assert list(shard) == ["tokens"]
         assert tokenizer.decode(shard["tokens"]) == "".join(page + "<|close|>" for page in pages)
-    fetched = {path.name for path in tmp_path.glob(".cache/huggingface/hub/models--maker--model/snapshots/*/*")}
-    assert fetched == {"model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert set(cached_files(tmp_path)) == MODEL_FILES
+
+
+@pytest.mark.parametrize("partly_cached", [False, True])
+def test_a_mirror_with_only_the_needed_files_gives_the_whole_model(script, hub, tmp_path, partly_cached):
+    hub.repositories["maker/model"]["all_results.json"] = b"{}"
+    hub.withheld = ["/tree/", "all_results.json"]
+    if partly_cached:  # by another program
+        snapshot = tmp_path / ".cache/huggingface/hub/models--maker--model/snapshots" / COMMIT
+        snapshot.mkdir(parents=True)
+        (snapshot / "tokenizer.json").write_bytes(hub.repositories["maker/model"]["tokenizer.json"])
+    (tmp_path / "text.txt").write_text(PAGES[0])
+    done = script("text.txt")
+    assert done.returncode == 0, done.stderr
+    assert set(cached_files(tmp_path)) == MODEL_FILES
+    assert cached_files(tmp_path)["model.safetensors"].read_bytes() == b"weights"
+
+
+def test_the_files_are_those_of_the_listed_commit(script, hub, tmp_path):
+    hub.main = "2" * 40
+    branch = tmp_path / ".cache/huggingface/hub/models--maker--model/refs/main"
+    branch.parent.mkdir(parents=True)
+    branch.write_text("0" * 40)
+    (tmp_path / "text.txt").write_text(PAGES[0])
+    done = script("text.txt")
+    assert done.returncode == 0, done.stderr
+    assert branch.read_text() == COMMIT
+    assert set(cached_files(tmp_path)) == MODEL_FILES
+
+
+def test_a_sharded_model_comes_with_every_file_that_is_read(script, hub, tmp_path):
+    source = (SCRIPT.parents[1] / "llmc/checkpoint/formats/model_source.cpp").read_text()
+    exported = re.findall(r'"([^"]+)"', "".join(re.findall(r"std::array \w+_files\{(.*?)\}", source, re.DOTALL)))
+    assert "chat_template.jinja" in exported
+    weights = [f"model-0000{index}-of-00002.safetensors" for index in (1, 2)]
+    needed = {*exported, *weights, "model.safetensors.index.json", "config.json"}
+    model = hub.repositories["maker/model"]
+    hub.repositories["maker/model"] = {name: model.get(name, b"{}") for name in needed}
+    (tmp_path / "text.txt").write_text(PAGES[0])
+    done = script("text.txt")
+    assert done.returncode == 0, done.stderr
+    assert set(cached_files(tmp_path)) == needed
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "model.safetensors"])
+def test_a_needed_file_that_does_not_arrive_is_named(script, hub, tmp_path, name):
+    hub.withheld = [name]
+    (tmp_path / "text.txt").write_text(PAGES[0])
+    done = script("text.txt")
+    assert done.returncode == 2, done.stderr
+    assert re.search(f"404 .*{name}", done.stderr)
+
+
+def test_the_cache_serves_when_the_hub_does_not(script, hub, tmp_path):
+    (tmp_path / "text.txt").write_text(PAGES[0])
+    assert script("text.txt").returncode == 0
+    expected = load_file(tmp_path / "out/train_00000.safetensors")["tokens"].tolist()
+    hub.repositories.clear()
+    for out, variables in (("refused", {}), ("offline", {"HF_HUB_OFFLINE": "1"})):
+        done = script("text.txt", "--out", out, **variables)
+        assert done.returncode == 0, done.stderr
+        assert load_file(tmp_path / out / "train_00000.safetensors")["tokens"].tolist() == expected
+
+
+@pytest.mark.parametrize(("files", "cause"), [(None, "404"), ({"model.gguf": b"weights"}, "has no tokenizer.json")])
+def test_a_model_that_cannot_be_had_is_status_2(script, hub, tmp_path, files, cause):
+    hub.repositories["maker/model"] = files
+    (tmp_path / "text.txt").write_text(PAGES[0])
+    done = script("text.txt")
+    assert done.returncode == 2, done.stderr
+    assert cause in done.stderr
 
 
 def test_hellaswag_is_written_as_llmc_does(script, run_tool, tmp_path, chat_model):
