@@ -95,6 +95,7 @@ def hub(chat_model):
 
 @pytest.fixture
 def script(tmp_path, hub):
+    (tmp_path / "text.txt").write_text(PAGES[0])
     address = f"http://127.0.0.1:{hub.server_port}"
     environment = {
         "PATH": os.environ["PATH"],
@@ -138,7 +139,6 @@ def test_a_mirror_with_only_the_needed_files_gives_the_whole_model(script, hub, 
         snapshot = tmp_path / ".cache/huggingface/hub/models--maker--model/snapshots" / COMMIT
         snapshot.mkdir(parents=True)
         (snapshot / "tokenizer.json").write_bytes(hub.repositories["maker/model"]["tokenizer.json"])
-    (tmp_path / "text.txt").write_text(PAGES[0])
     done = script("text.txt")
     assert done.returncode == 0, done.stderr
     assert set(cached_files(tmp_path)) == MODEL_FILES
@@ -150,7 +150,6 @@ def test_the_files_are_those_of_the_listed_commit(script, hub, tmp_path):
     branch = tmp_path / ".cache/huggingface/hub/models--maker--model/refs/main"
     branch.parent.mkdir(parents=True)
     branch.write_text("0" * 40)
-    (tmp_path / "text.txt").write_text(PAGES[0])
     done = script("text.txt")
     assert done.returncode == 0, done.stderr
     assert branch.read_text() == COMMIT
@@ -165,23 +164,20 @@ def test_a_sharded_model_comes_with_every_file_that_is_read(script, hub, tmp_pat
     needed = {*exported, *weights, "model.safetensors.index.json", "config.json"}
     model = hub.repositories["maker/model"]
     hub.repositories["maker/model"] = {name: model.get(name, b"{}") for name in needed}
-    (tmp_path / "text.txt").write_text(PAGES[0])
     done = script("text.txt")
     assert done.returncode == 0, done.stderr
     assert set(cached_files(tmp_path)) == needed
 
 
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "model.safetensors"])
-def test_a_needed_file_that_does_not_arrive_is_named(script, hub, tmp_path, name):
+def test_a_needed_file_that_does_not_arrive_is_named(script, hub, name):
     hub.withheld = [name]
-    (tmp_path / "text.txt").write_text(PAGES[0])
     done = script("text.txt")
     assert done.returncode == 2, done.stderr
     assert re.search(f"404 .*{name}", done.stderr)
 
 
 def test_the_cache_serves_when_the_hub_does_not(script, hub, tmp_path):
-    (tmp_path / "text.txt").write_text(PAGES[0])
     assert script("text.txt").returncode == 0
     expected = load_file(tmp_path / "out/train_00000.safetensors")["tokens"].tolist()
     hub.repositories.clear()
@@ -192,9 +188,8 @@ def test_the_cache_serves_when_the_hub_does_not(script, hub, tmp_path):
 
 
 @pytest.mark.parametrize(("files", "cause"), [(None, "404"), ({"model.gguf": b"weights"}, "has no tokenizer.json")])
-def test_a_model_that_cannot_be_had_is_status_2(script, hub, tmp_path, files, cause):
+def test_a_model_that_cannot_be_had_is_status_2(script, hub, files, cause):
     hub.repositories["maker/model"] = files
-    (tmp_path / "text.txt").write_text(PAGES[0])
     done = script("text.txt")
     assert done.returncode == 2, done.stderr
     assert cause in done.stderr
