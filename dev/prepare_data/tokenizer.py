@@ -6,7 +6,7 @@ from typing import Any
 import xxhash
 from transformers import AutoTokenizer
 
-from .hub import tokenizer_folder
+from .hub import has_vocabulary, tokenizer_folder
 from .messages import InputError, first_line
 
 
@@ -28,7 +28,7 @@ class Tokenizer:
         self.name = model
         self._folder = tokenizer_folder(model)
         saved = self._folder / "tokenizer.json"
-        if not any((self._folder / name).exists() for name in (saved.name, "vocab.json", "tokenizer.model")):
+        if not has_vocabulary(self._folder):
             raise InputError(f"{model} has no tokenizer.json. Copy the model's tokenizer files there.")
         try:
             self.loaded: Any = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)

@@ -187,6 +187,23 @@ def test_the_cache_serves_when_the_hub_does_not(script, hub, tmp_path):
         assert load_file(tmp_path / out / "train_00000.safetensors")["tokens"].tolist() == expected
 
 
+@pytest.mark.parametrize("lost", ["tokenizer.json", "model*", "model-00002-*", "model.safetensors.index.json"])
+def test_a_part_of_the_model_in_the_cache_does_not_serve(script, hub, tmp_path, lost):
+    shards = {f"tensor{index}": f"model-0000{index}-of-00002.safetensors" for index in (1, 2)}
+    model = hub.repositories["maker/model"]
+    del model["model.safetensors"]
+    model |= {name: tensor.encode() for tensor, name in shards.items()}
+    model["model.safetensors.index.json"] = json.dumps({"weight_map": shards}).encode()
+    assert script("text.txt").returncode == 0
+    assert script("text.txt", "--out", "whole", HF_HUB_OFFLINE="1").returncode == 0
+    for path in cached_files(tmp_path).values():
+        if path.match(lost):
+            path.unlink()
+    done = script("text.txt", "--out", "part", HF_HUB_OFFLINE="1")
+    assert done.returncode == 2, done.stderr
+    assert re.search("not whole in the local cache.*offline mode", done.stderr), done.stderr
+
+
 @pytest.mark.parametrize(("files", "cause"), [(None, "404"), ({"model.gguf": b"weights"}, "has no tokenizer.json")])
 def test_a_model_that_cannot_be_had_is_status_2(script, hub, files, cause):
     hub.repositories["maker/model"] = files
